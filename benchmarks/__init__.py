@@ -1,0 +1,1 @@
+"""Benchmarks of jpulse beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,45 @@
+"""A 64-bit counter that works without x64, so that streams have no maximum length.
+
+A clock is `uint32[2]`: the low word, then the high word.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+_WORD = 2**32
+
+
+def start(count: int = 0) -> jax.Array:
+    """A clock that reads `count`."""
+    return jnp.array(np.array([count % _WORD, count // _WORD], np.uint32))
+
+
+def tick(clock: jax.Array, count: ArrayLike = 1) -> jax.Array:
+    """The clock `count` later, for `0 <= count < 2**32`."""
+    low = clock[0] + jnp.asarray(count, jnp.uint32)
+    return jnp.stack([low, clock[1] + (low < clock[0]).astype(jnp.uint32)])
+
+
+def at_most(clock: jax.Array, limit: int) -> jax.Array:
+    """`min(reading, limit)` as an int32."""
+    low = jnp.minimum(clock[0], np.uint32(limit))
+    return jnp.where(clock[1] > 0, np.uint32(limit), low).astype(jnp.int32)
+
+
+def modulo(clock: jax.Array, period: int, times: int = 1) -> jax.Array:
+    """`reading * times % period` as an int32, for `period < 2**31`."""
+    low, high = (clock[word] % np.uint32(period) for word in (0, 1))
+    total = _product_modulo(low, times, period) + _product_modulo(high, times * _WORD, period)
+    return (total % np.uint32(period)).astype(jnp.int32)
+
+
+def _product_modulo(x: jax.Array, factor: int, period: int) -> jax.Array:
+    """`x * factor % period` for `x < period`, in digits narrow enough that nothing overflows."""
+    factor, modulus = factor % period, np.uint32(period)
+    if factor * period < _WORD:
+        return x * np.uint32(factor) % modulus
+    base = _WORD // period
+    carried = _product_modulo(x, factor // base, period) * np.uint32(base) % modulus
+    return (carried + x * np.uint32(factor % base) % modulus) % modulus

@@ -1,0 +1,1 @@
+"""Conversion of a whole-signal function into a stream."""

@@ -1,0 +1,1 @@
+"""Many streams' states in one pool, stepped seat by seat."""

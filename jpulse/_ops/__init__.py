@@ -1,0 +1,1 @@
+"""Stream ops: frozen descriptions of one stream's op, with explicit state."""

@@ -1,0 +1,1 @@
+"""The host side of many live streams: NumPy in, NumPy out."""

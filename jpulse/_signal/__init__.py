@@ -1,0 +1,1 @@
+"""Whole-signal functions that have streaming rules of their own."""

@@ -1,0 +1,1 @@
+"""Pretrained models as whole-signal functions. They need the `models` extra."""

@@ -1,0 +1,1 @@
+"""Pallas kernels on the Mosaic GPU backend, each with an XLA twin."""
