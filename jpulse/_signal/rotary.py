@@ -1,0 +1,74 @@
+"""Rotary position embedding whose accuracy does not fall with the position."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jpulse import _clock
+
+
+def rotary(x: ArrayLike, *, base: float = 10000.0, interleaved: bool = False) -> jax.Array:
+    """Turns pair `n` of frame `t` by the angle `t * base ** (-2 * n / dim)`.
+
+    Angles are reduced to one turn in integer arithmetic, so late frames are as accurate as early ones.
+
+    Args:
+        x: `[..., time, heads, dim]`, with an even `dim`.
+        base: the larger it is, the slower the last pairs turn.
+        interleaved: pair `n` is features `2n` and `2n + 1`, rather than `n` and `n + dim / 2`.
+
+    >>> x = jnp.array([[[1.0, 0.0]], [[1.0, 0.0]]])
+    >>> [round(float(feature), 4) for feature in rotary(x)[1, 0]]  # cos 1, sin 1
+    [0.5403, 0.8415]
+    """
+    x = jnp.asarray(x)
+    if x.ndim < 3 or x.shape[-1] % 2:
+        raise ValueError(f"rotary takes [..., time, heads, dim] with an even dim, not {x.shape}.")
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"rotary takes real floats, not {x.dtype}.")
+    if not 0 < base < math.inf:
+        raise ValueError(f"rotary: base must be positive and finite, not {base}.")
+    return rotate(x, _clock.start(), base=float(base), interleaved=interleaved)
+
+
+def rotate(x: jax.Array, start: jax.Array, *, base: float, interleaved: bool) -> jax.Array:
+    """`rotary` for frames whose first has the index that the clock `start` reads.
+
+    Indices count modulo 2**64, so a start below zero may be given in two's complement.
+    """
+    time, _, dim = x.shape[-3:]
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    low = start[0] + jnp.arange(time, dtype=jnp.uint32)[:, None, None]
+    high = start[1] + (low < start[0]).astype(jnp.uint32)
+    angles = _angles(low, high, base ** -(np.arange(0, dim, 2).reshape(1, 1, -1) / dim), wide)
+    cos, sin = (jnp.expand_dims(f(angles), range(x.ndim - 3)) for f in (jnp.cos, jnp.sin))
+
+    axis = -1 if interleaved else -2
+    pairs = x.astype(wide).reshape(*x.shape[:-1], *((dim // 2, 2) if interleaved else (2, dim // 2)))
+    a, b = jnp.unstack(pairs, axis=axis)
+    return jnp.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(x.shape).astype(x.dtype)
+
+
+def _angles(low: jax.Array, high: jax.Array, rates: np.ndarray, dtype: np.dtype) -> jax.Array:
+    """`index * rates` within about [-pi, pi], for a 64-bit index and rates in radians per frame.
+
+    A rate is held as a 64-bit fraction of a turn, so whole turns drop out as the product overflows.
+    """
+    fraction = (rates / (2 * np.pi) % 1 * 2.0**64).astype(np.uint64)
+    rate_low, rate_high = fraction.astype(np.uint32), (fraction >> np.uint64(32)).astype(np.uint32)
+    upper = low * rate_high + high * rate_low + _upper_word(low, rate_low)
+    signed = jax.lax.bitcast_convert_type(upper, jnp.int32).astype(dtype)
+    if dtype == np.float64:
+        signed += (low * rate_low).astype(dtype) / 2.0**32
+    return signed * (2 * math.pi / 2**32)
+
+
+def _upper_word(a: jax.Array, b: np.ndarray) -> jax.Array:
+    """`a * b >> 32` for uint32s, from products of their 16-bit halves."""
+    a_low, a_high, b_low, b_high = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)
