@@ -21,6 +21,8 @@ def twin(
     head, x = rows
     _, slots, pulse, *frame = ring.shape
     ring = ring.at[lanes, head].set(x, mode="drop", wrap_negative_indices=False)
+    # Without this, XLA repeats a single seat's write inside the read, on a copy of the ring.
+    ring = jax.lax.optimization_barrier(ring)
 
     def window(lag: int) -> jax.Array:
         first, skip = divmod(-lag, pulse)

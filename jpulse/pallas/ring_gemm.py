@@ -24,6 +24,8 @@ def twin(
     # Index arrays that a slice separates put their axes first.
     update = jnp.moveaxis(slot, -2, 1)
     ring = ring.at[lanes[:, None], *channels, new].set(update, mode="drop", **present)
+    # Without this, XLA repeats a single seat's write inside the read, on a copy of the ring.
+    ring = jax.lax.optimization_barrier(ring)
     oldest = (head + 1) * frames % window
 
     def product(a: jax.Array, ring: jax.Array) -> jax.Array:
