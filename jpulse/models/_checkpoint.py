@@ -65,6 +65,12 @@ class Tensors(dict[str, np.ndarray]):
     def __missing__(self, name: str) -> np.ndarray:
         raise ValueError(f"the checkpoint has no tensor {name!r}: is it for another model?")
 
+    def read(self, name: str, *shape: int) -> np.ndarray:
+        """The array `name` as float32, after a check that it has this shape."""
+        if self[name].shape != shape:
+            raise ValueError(f"the checkpoint's {name!r} has shape {self[name].shape}, not {shape}")
+        return self[name].astype(np.float32, copy=False)
+
 
 def tensors(source: Source, name: str = "model.safetensors") -> Tensors:
     """The checkpoint's arrays, in the dtypes that it stores."""
