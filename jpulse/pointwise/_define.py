@@ -1,0 +1,122 @@
+"""Builds an elementwise op from its value, its derivatives and what they need."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from jpulse.pointwise._spread import spread_tangent
+
+Saves = Literal["nothing", "output", "input"]
+Op = Callable[..., jax.Array]
+Derivative = Callable[..., ArrayLike] | float
+
+
+def unary(f: Op, df: Derivative, saves: Saves = "input") -> Op:
+    """Defines `op(x, *parameters) = f(x, *parameters)`, whose backward pass keeps only what `saves` names.
+
+    `f` and `df` work in float32 or wider, and the result is rounded once to the dtype of `x`.
+
+    Args:
+        f: an elementwise function.
+        df: its derivative, as a function of what is saved and then of the parameters: `df(x)` for
+            `"input"`, `df(y)` for `"output"`, `df()` for `"nothing"`. A number will do for a constant.
+            A boolean result lets the gradient pass or blocks it, even if it is infinite.
+        saves: `"nothing"`, `"output"` or `"input"`. A parameter that is itself differentiated gets
+            JAX's derivative of `f`, which also keeps the input.
+
+    >>> expm1 = unary(jnp.expm1, lambda y: y + 1, saves="output")
+    >>> float(jax.grad(expm1)(0.0))
+    1.0
+    """
+    return _define(f, (df,), saves)
+
+
+def binary(f: Op, df_left: Derivative, df_right: Derivative, saves: Saves = "input") -> Op:
+    """Defines `op(a, b, *parameters)` as `unary` does. The operands broadcast against each other.
+
+    With `saves="input"`, each derivative is called with both operands. An operand that no wanted
+    derivative reads is not kept.
+
+    >>> hypot = binary(jnp.hypot, lambda a, b: a / jnp.hypot(a, b), lambda a, b: b / jnp.hypot(a, b))
+    >>> float(jax.grad(hypot, argnums=1)(0.0, 2.0))
+    1.0
+    """
+    return _define(f, (df_left, df_right), saves)
+
+
+def _define(f: Op, derivatives: Sequence[Derivative], saves: Saves) -> Op:
+    if saves not in get_args(Saves):
+        raise ValueError(f"saves must be 'nothing', 'output' or 'input', not {saves!r}.")
+    name = getattr(f, "__name__", "op")
+    arity = len(derivatives)
+
+    def value(*arguments: jax.Array) -> jax.Array:
+        dtype = _result_dtype(name, arguments[:arity])
+        return f(*_widened(arguments, dtype)).astype(dtype)
+
+    core = jax.custom_jvp(value)
+
+    def jvp(arguments: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+        y = core(*arguments)
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        # Without the checkpoint JAX would keep the derivative, a new array, in place of what it is made from.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def push(arguments: Sequence[jax.Array], y: jax.Array, moving: dict[int, jax.Array]) -> jax.Array:
+            wide = _widened(arguments, y.dtype)
+            saved = {"nothing": [], "output": _widened([y], y.dtype), "input": wide[:arity]}[saves]
+            terms = []
+            for i, tangent in zip(moving, _widened(list(moving.values()), y.dtype)):
+                if i < arity:
+                    terms.append(_chain(derivatives[i], [*saved, *wide[arity:]], tangent, y.shape))
+                else:
+                    terms.append(_partial_jvp(f, wide, i, tangent))
+            return functools.reduce(jnp.add, terms).astype(y.dtype)
+
+        return y, push(arguments, y, moving) if moving else jnp.zeros_like(y)
+
+    core.defjvp(jvp, symbolic_zeros=True)
+
+    @functools.wraps(f, updated=())
+    def op(*arguments: ArrayLike, **named: ArrayLike) -> jax.Array:
+        if named:
+            arguments = inspect.signature(f).bind(*arguments, **named).args
+        if len(arguments) < arity:
+            raise TypeError(f"{name} takes {arity} operand(s), but got {len(arguments)}.")
+        for argument in arguments:
+            if not isinstance(argument, jax.Array) or jnp.iscomplexobj(argument):
+                raise TypeError(f"{name} takes real arrays and numbers, not {argument!r}.")
+        return core(*arguments)
+
+    return jax.jit(op, inline=True)
+
+
+def _result_dtype(name: str, operands: Sequence[jax.Array]) -> np.dtype:
+    if all(jax.typeof(x).weak_type for x in operands):
+        return jnp.result_type(*operands, float)
+    dtype = jnp.result_type(*operands)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{name} needs a floating-point operand, but got {dtype}. Convert it with astype.")
+    return dtype
+
+
+def _widened(arrays: Sequence[jax.Array], dtype: np.dtype) -> list[jax.Array]:
+    return [jnp.asarray(x, np.float64 if dtype == np.float64 else np.float32) for x in arrays]
+
+
+def _chain(df: Derivative, saved: Sequence[jax.Array], tangent: jax.Array, shape: Sequence[int]) -> jax.Array:
+    derivative = df if callable(df) else lambda *_: df
+    slope = jnp.asarray(derivative(*saved))
+    tangent = spread_tangent(tangent, tuple(shape), derivative, saved)
+    return jnp.where(slope, tangent, 0) if slope.dtype == bool else slope.astype(tangent.dtype) * tangent
+
+
+def _partial_jvp(f: Op, arguments: Sequence[jax.Array], i: int, tangent: jax.Array) -> jax.Array:
+    return jax.jvp(lambda p: f(*arguments[:i], p, *arguments[i + 1 :]), (arguments[i],), (tangent,))[1]
