@@ -1,0 +1,25 @@
+"""What the commands print: results on stdout, failures and progress on stderr."""
+
+import sys
+from typing import Any
+
+from jpulse.models._checkpoint import require
+
+
+def printable(text: object) -> str:
+    """`text` with tabs, line breaks and terminal controls escaped, so that a name cannot break a line up."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def failure(error: Exception) -> None:
+    print(f"jpulse: {printable(error)}", file=sys.stderr, flush=True)
+
+
+def progress(total: float, unit: str, shown: bool | None) -> Any:
+    """A bar that counts fractions of a unit. If `shown` is None, it appears only on a terminal."""
+    return require("tqdm").tqdm(
+        total=total,
+        bar_format="{l_bar}{bar}| {n:.1f}/{total:.1f} " + unit + " [{elapsed}<{remaining}]",
+        disable=None if shown is None else not shown,
+        leave=False,
+    )
