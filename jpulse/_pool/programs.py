@@ -1,0 +1,172 @@
+"""The device's side of a pool: the lanes' state, and the few compiled programs that change it."""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jpulse._lanes.arguments import split
+from jpulse._lanes.lanes import Lanes
+from jpulse._lanes.structure import require_fit, shapes_of
+from jpulse._pool.ports import PER_LANE, SHARED, STREAMED, Ports, is_key, is_numeric
+from jpulse._types import Chunk
+
+_ADMISSION_SIZES = (2, 32)
+
+
+class Programs:
+    """Holds the state of all lanes, and donates it to each call. One thread uses it at a time.
+
+    A lane's state is the stream's own, then its `PerLane` values. A turn's input is `uint32[devices, words]`:
+    in each row the lanes of that device's seats, their lengths, then their pulses of each input in turn.
+    """
+
+    def __init__(
+        self,
+        stream: Any,
+        ports: Ports,
+        shared: Sequence[Any],
+        lanes: int,
+        seat_counts: Sequence[int],
+        devices: Sequence[Any],
+    ) -> None:
+        self._stream, self._ports = stream, ports
+        mesh = jax.sharding.Mesh(np.array(devices), "lanes") if len(devices) > 1 else None
+        self._lanes = Lanes(self._init_lane, self._step_lane, lanes, in_axes=(None, 0, 0), mesh=mesh)
+        self._split = self._lanes.sharding or jax.sharding.SingleDeviceSharding(devices[0])
+        self._whole = jax.NamedSharding(mesh, jax.P()) if mesh else self._split
+        prepared = stream.prepare(*shared) if shared else ()
+        self._shared_layout, _, arrays = split([prepared] if len(shared) == 1 else list(prepared), None)
+        self._shared = jax.device_put(arrays, self._whole)
+        self._state = jax.jit(self._lanes.init, out_shardings=self._split)()
+        self._one = jax.eval_shape(self._init_lane)
+        self._widths = [1, 1, *(record.words for record in ports.input_records)]
+
+        empty_turns = {n: self.blank(len(devices), n) for n in seat_counts}
+        nobody = {n: self._admission({}, n) for n in sorted({min(n, lanes) for n in _ADMISSION_SIZES})}
+        for packed, sections in empty_turns.values():
+            packed.fill(0)
+            sections[0].fill(-1)
+        # Traced here, where the caller's JAX settings hold, and compiled side by side.
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            start = lambda *job: threads.submit(self._lower(*job).compile)
+            turns = {
+                n: start(self._trace_turn, self._shared, jax.device_put(packed, self._split))
+                for n, (packed, _) in empty_turns.items()
+            }
+            admissions = {n: start(self._trace_admit, *args) for n, args in nobody.items()}
+        self._turns = {n: job.result() for n, job in turns.items()}
+        self._admissions = {n: job.result() for n, job in admissions.items()}
+        # A program's first run loads its kernels, which no stream should wait for.
+        for n, args in nobody.items():
+            self._state, _ = self._admissions[n](self._state, *args)
+        for n, (packed, _) in empty_turns.items():
+            self.turn(packed, n).block_until_ready()
+
+    def blank(self, devices: int, seats: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        """An uninitialised turn with `seats` on each device, and views of its sections."""
+        packed = np.empty((devices, seats * sum(self._widths)), np.uint32)
+        return packed, self._sections(packed)
+
+    def turn(self, packed: np.ndarray, seats: int) -> jax.Array:
+        """Starts a turn. The result has one output record for each seat."""
+        self._state, records = self._turns[seats](self._state, self._shared, packed)
+        return records
+
+    def admit(self, arrivals: dict[int, list[np.ndarray]]) -> None:
+        """Resets lanes for new streams, and stores their `PerLane` values."""
+        waiting, largest = list(arrivals.items()), max(self._admissions)
+        for start in range(0, len(waiting), largest):
+            group = dict(waiting[start : start + largest])
+            size = min(n for n in self._admissions if n >= len(group))
+            self._state, _ = self._admissions[size](self._state, *self._admission(group, size))
+
+    def take(self, lane: int) -> Any:
+        """One lane's state, on the host."""
+        return jax.device_get(self._take(self._state, np.int32(lane)))
+
+    def put(self, lane: int, one: Any) -> None:
+        """Replaces one lane's state."""
+        self._state, _ = self._put(self._state, np.int32(lane), jax.device_put(one, self._whole))
+
+    def prepare_take(self) -> None:
+        """Compiles `take`. Any thread may call this, so that turns need not wait for it."""
+        _ = self._take
+
+    def prepare_put(self, one: Any) -> None:
+        """Checks a state for `put`, and compiles `put`. Any thread may call this."""
+        require_fit(one, self._one, "This snapshot is not of this pool's stream.")
+        _ = self._put
+
+    @functools.cached_property
+    def _take(self) -> Any:
+        return jax.jit(self._lanes.take).lower(self._state_type(), np.int32(0)).compile()
+
+    @functools.cached_property
+    def _put(self) -> Any:
+        put = lambda state, lane, one: (self._lanes.put(state, lane, one), ())
+        return self._lower(put, np.int32(0), shapes_of(self._one)).compile()
+
+    def _state_type(self) -> Any:
+        lanes = lambda x: jax.ShapeDtypeStruct((self._lanes.n, *x.shape), x.dtype, sharding=self._split)
+        return jax.tree.map(lanes, self._one)
+
+    def _lower(self, function: Callable[..., Any], *args: Any) -> Any:
+        return jax.jit(function, donate_argnums=0, out_shardings=self._split).lower(self._state_type(), *args)
+
+    def _sections(self, packed: Any) -> list[Any]:
+        """Lanes and lengths as `int32[devices, seats]`, then each input as `uint32[devices, seats, words]`."""
+        seats, sections, start = packed.shape[1] // sum(self._widths), [], 0
+        for width in self._widths:
+            sections.append(packed[:, start : start + seats * width].reshape(len(packed), seats, width))
+            start += seats * width
+        return [*(x[..., 0].view(np.int32) for x in sections[:2]), *sections[2:]]
+
+    def _admission(self, arrivals: dict[int, list[np.ndarray]], size: int) -> tuple[np.ndarray, list[Any]]:
+        lanes = np.full(size, -1, np.int32)
+        lanes[: len(arrivals)] = list(arrivals)
+        values = [np.zeros((size, *x.shape), x.dtype) for x in self._ports.per_lane]
+        for row, arrays in enumerate(arrivals.values()):
+            for stacked, x in zip(values, arrays):
+                stacked[row] = x
+        return lanes, values
+
+    def _init_lane(self) -> Any:
+        return self._stream.init(), [jnp.zeros(x.shape, x.dtype) for x in self._ports.per_lane]
+
+    def _step_lane(
+        self, lane: Any, shared: Any, frames: list[jax.Array], length: jax.Array
+    ) -> tuple[Any, Any]:
+        ports, (state, values) = self._ports, lane
+        chunks = (jnp.moveaxis(x, 0, pulse.axis) for x, pulse in zip(frames, ports.pulses))
+        stored = iter(values)
+        restore = lambda x, like: jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
+        per_lane = [restore(next(stored), x) if is_numeric(x) else x for x in ports.examples]
+        arguments = {
+            STREAMED: (
+                tree.unflatten([next(chunks) for _ in range(tree.num_leaves)]) for tree in ports.input_trees
+            ),
+            PER_LANE: iter(ports.per_lane_tree.unflatten(per_lane)),
+            SHARED: iter(self._shared_layout.join((), shared)),
+        }
+        state, out = self._stream.step(state, *(next(arguments[kind]) for kind in ports.roles), length=length)
+        outs: list[Chunk] = ports.output_tree.flatten_up_to(out)
+        any_valid = jnp.concatenate([chunk.valid for chunk in outs]).any()
+        fields = [jnp.stack([any_valid, self._stream.done(state)])]
+        for chunk, output in zip(outs, ports.outputs):
+            fields += [jnp.moveaxis(chunk.data, output.axis, 0), chunk.valid]
+        return (state, values), fields
+
+    def _trace_turn(self, state: Any, shared: Any, packed: jax.Array) -> tuple[Any, jax.Array]:
+        seats, lengths, *inputs = (x.reshape(-1, *x.shape[2:]) for x in self._sections(packed))
+        frames = [record.unpack(x)[0] for record, x in zip(self._ports.input_records, inputs)]
+        state, fields = self._lanes.step(state, shared, frames, lengths, seats=seats)
+        return state, self._ports.output_record.pack(fields)
+
+    def _trace_admit(self, state: Any, lanes: jax.Array, values: list[jax.Array]) -> tuple[Any, Any]:
+        fresh = jax.vmap(lambda values: (self._stream.init(), values), axis_size=len(lanes))(values)
+        return self._lanes.put(state, lanes, fresh), ()
