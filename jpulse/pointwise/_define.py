@@ -11,7 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jpulse.pointwise._spread import spread_tangent
+from jpulse.pointwise._chain_rule import chain_rule
 
 Saves = Literal["nothing", "output", "input"]
 Op = Callable[..., jax.Array]
@@ -75,7 +75,8 @@ def _define(f: Op, derivatives: Sequence[Derivative], saves: Saves) -> Op:
             terms = []
             for i, tangent in zip(moving, _widened(list(moving.values()), y.dtype)):
                 if i < arity:
-                    terms.append(_chain(derivatives[i], [*saved, *wide[arity:]], tangent, y.shape))
+                    df = _as_function(derivatives[i])
+                    terms.append(chain_rule(df, [*saved, *wide[arity:]], tangent, y.shape))
                 else:
                     terms.append(_partial_jvp(f, wide, i, tangent))
             return functools.reduce(jnp.add, terms).astype(y.dtype)
@@ -111,11 +112,8 @@ def _widened(arrays: Sequence[jax.Array], dtype: np.dtype) -> list[jax.Array]:
     return [jnp.asarray(x, np.float64 if dtype == np.float64 else np.float32) for x in arrays]
 
 
-def _chain(df: Derivative, saved: Sequence[jax.Array], tangent: jax.Array, shape: Sequence[int]) -> jax.Array:
-    derivative = df if callable(df) else lambda *_: df
-    slope = jnp.asarray(derivative(*saved))
-    tangent = spread_tangent(tangent, tuple(shape), derivative, saved)
-    return jnp.where(slope, tangent, 0) if slope.dtype == bool else slope.astype(tangent.dtype) * tangent
+def _as_function(df: Derivative) -> Callable[..., ArrayLike]:
+    return df if callable(df) else lambda *_: df
 
 
 def _partial_jvp(f: Op, arguments: Sequence[jax.Array], i: int, tangent: jax.Array) -> jax.Array:

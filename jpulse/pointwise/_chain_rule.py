@@ -1,0 +1,55 @@
+"""Applies the chain rule so that a broadcast operand's gradient is summed with no full-size temporary."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_PIECES = 16
+# Below this many elements a temporary costs less than the pieces do.
+_LARGE = 2**14
+
+Shape = tuple[int, ...]
+
+
+def chain_rule(derivative: Callable, saved: Sequence[Array], tangent: Array, shape: Shape) -> Array:
+    """`derivative(*saved) * tangent`, broadcast to `shape`.
+
+    Its transpose is a product and then a sum. XLA fuses the two on a GPU, but on the CPU only if the
+    derivative needs no arithmetic. There the product is joined from pieces that share one tangent,
+    which transposes to adding up the pieces in one fused pass.
+    """
+    slope = jnp.asarray(derivative(*saved))
+    whole = lambda tangent: _times(slope, tangent, shape)
+    size = math.prod(shape)
+    small = jax.export.is_symbolic_dim(size) or size < max(_LARGE, 2 * tangent.size)
+    if small or slope.ndim == 0 or any(slope is x for x in saved):
+        return whole(tangent)
+    return lax.platform_dependent(
+        tangent, cpu=lambda t: _in_pieces(derivative, saved, t, shape), default=whole
+    )
+
+
+def _times(slope: Array, tangent: Array, shape: Shape) -> Array:
+    tangent = jnp.broadcast_to(tangent, shape)
+    return jnp.where(slope, tangent, 0) if slope.dtype == bool else slope.astype(tangent.dtype) * tangent
+
+
+def _in_pieces(derivative: Callable, saved: Sequence[Array], tangent: Array, shape: Shape) -> Array:
+    tangent, *saved = (lax.broadcast_to_rank(x, len(shape)) for x in (tangent, *saved))
+    axis = max(range(len(shape)), key=lambda axis: shape[axis] // tangent.shape[axis])
+    count = min(_PIECES, shape[axis])
+    width, rest = divmod(shape[axis], count)
+    spread = lambda width: jnp.broadcast_to(tangent, (*shape[:axis], width, *shape[axis + 1 :]))
+
+    def piece(start: int, tangent: Array) -> Array:
+        stop = start + tangent.shape[axis]
+        parts = [x if x.shape[axis] == 1 else lax.slice_in_dim(x, start, stop, axis=axis) for x in saved]
+        return _times(jnp.asarray(derivative(*parts)), tangent, tangent.shape)
+
+    # The barrier keeps XLA from taking the fused pass apart to serve the sum that follows it.
+    shared = lax.optimization_barrier(spread(width))
+    pieces = [piece(i * width, shared) for i in range(count)]
+    return jnp.concatenate([*pieces, piece(count * width, spread(rest))], axis)
