@@ -108,7 +108,8 @@ def _apply(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
 def _kernel(call: Call, ring: Resident, lanes: Any, *rest: Any) -> list[Any]:
     own_lanes = math.prod(ring.pool.shape[ring.lane_axes :][: call.lane_axes])  # From vmaps inside the step.
     lanes = nested_lanes(ring.lane, lanes, own_lanes) if call.lane_axes or np.ndim(lanes) else ring.lane
-    seated = dataclasses.replace(call, lane_axes=ring.lane_axes + call.lane_axes, seat_axis=SEAT_AXIS)
+    lane_axes = ring.lane_axes + call.lane_axes
+    seated = dataclasses.replace(call, lane_axes=lane_axes, in_order=False, seat_axis=SEAT_AXIS)
     pool, out = seated.bind(ring.pool, lanes, *rest)
     return [dataclasses.replace(ring, pool=pool), out]
 

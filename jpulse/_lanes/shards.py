@@ -51,7 +51,9 @@ class Shards:
         if self.mesh is None:
             return rows
         if jax.dtypes.issubdtype(rows.dtype, jax.dtypes.prng_key):  # all_gather cannot lower typed keys.
-            return jax.random.wrap_key_data(self.from_block(jax.random.key_data(rows), block), dtype=rows.dtype)
+            return jax.random.wrap_key_data(
+                self.from_block(jax.random.key_data(rows), block), dtype=rows.dtype
+            )
         return lax.all_gather(rows, self.mesh.axis_names)[block, np.arange(len(rows))]
 
     def require_local(self, seats: Any, lanes: int) -> None:

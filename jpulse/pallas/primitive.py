@@ -112,6 +112,7 @@ class Call:
         static: the op's own settings, as sorted items.
         row_count: how many operands after `lanes` are rows.
         lane_axes: how many leading axes of the ring count lanes.
+        in_order: whether seat `i` is lane `i`, as it is under plain vmaps.
         seat_axis: the name of a vmap whose elements all write to one unbatched ring, each to its own lanes.
     """
 
@@ -120,6 +121,7 @@ class Call:
     static: tuple[tuple[str, Hashable], ...]
     row_count: int
     lane_axes: int = 0
+    in_order: bool = True
     seat_axis: Hashable = None
 
     def __repr__(self) -> str:
@@ -136,6 +138,18 @@ class Call:
         ring, out = function(*self._flatten(operands, jnp.reshape), **dict(self.static))
         out = out.reshape(*jnp.shape(operands[1]), *out.shape[1:])
         return [ring.reshape(operands[0].shape), out] if self.kernel.writes else [out]
+
+    def run_twin(self, *operands: Any) -> list[jax.Array]:
+        """`run` with the twin. Lanes in order are mapped over, which XLA can shard and need not gather."""
+        if not (self.in_order and self.lane_axes):
+            return self.run(self.kernel.twin, *operands)
+        ring, _, *rest = operands
+        rows, shared = rest[: self.row_count], rest[self.row_count :]
+        alone = dataclasses.replace(self, lane_axes=0)
+        one = lambda ring, rows: alone.run(self.kernel.twin, ring, np.int32(0), *rows, *shared)
+        for _ in range(self.lane_axes):
+            one = jax.vmap(one)
+        return one(ring, rows)
 
     def obstacle(self, operands: Sequence[Any], platform_obstacle: str | None) -> str | None:
         """Why this call does not get the kernel, or None if it does."""
@@ -197,11 +211,12 @@ def _lower(ctx: Any, *operands: Any, call: Call, cuda: bool) -> Any:
             f"{call.kernel.name} cannot run with implementation={call.implementation!r}: {reason}. "
             "With implementation=None it falls back to XLA."
         )
-    function = call.kernel.twin
+    function: Callable[..., Any] = call.run_twin
     if reason is None and avals[1].size:
-        function = functools.partial(call.kernel.pallas, interpret=call.implementation == "interpret")
+        pallas = functools.partial(call.kernel.pallas, interpret=call.implementation == "interpret")
+        function = functools.partial(call.run, pallas)
     inner = ctx.replace(avals_in=avals)
-    results = mlir.lower_fun(functools.partial(call.run, function))(inner, *operands)
+    results = mlir.lower_fun(function)(inner, *operands)
     ctx.set_tokens_out(inner.tokens_out)
     return results
 
@@ -210,7 +225,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
     moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
 
     def twin(chosen: dict[int, Any]) -> list[jax.Array]:
-        return call.run(call.kernel.twin, *(chosen.get(i, x) for i, x in enumerate(primals)))
+        return call.run_twin(*(chosen.get(i, x) for i, x in enumerate(primals)))
 
     return jax.jvp(twin, ({i: primals[i] for i in moving},), (moving,))
 
@@ -222,8 +237,12 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, ca
         call = dataclasses.replace(call, seat_axis=None)
     if all(dim is None for dim in dims):
         return kernel.primitive.bind(*operands, call=call), [None] * (1 + kernel.writes)
+    if axis.explicit_mesh_axis and not seated:
+        return _on_each_device(call, axis.explicit_mesh_axis, operands, dims), [0] * (1 + kernel.writes)
     front = lambda i: batching.bdim_at_front(operands[i], dims[i], axis.size)
     one_ring = dims[0] is None and (seated or not kernel.writes)
+    if one_ring:
+        call = dataclasses.replace(call, in_order=False)
     ring = operands[0] if one_ring else front(0)
     lanes, *rows = map(front, range(1, end_of_rows))
     shared = operands[end_of_rows:]
@@ -236,6 +255,16 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, ca
         lanes = nested_lanes(_row_numbers(lanes), lanes, math.prod(ring.shape[1 : 1 + call.lane_axes]))
         ring, out = dataclasses.replace(call, lane_axes=call.lane_axes + 1).bind(ring, lanes, *rows, *shared)
     return ([ring, out], [None if one_ring else 0, 0]) if kernel.writes else ([out], [0])
+
+
+def _on_each_device(call: Call, names: Any, operands: Sequence[Any], dims: Sequence[int | None]) -> Any:
+    """Batches along an explicitly sharded axis: each device launches for its own lanes."""
+    mesh = next(jax.typeof(x).sharding.mesh for x, dim in zip(operands, dims) if dim is not None)
+    specs = tuple(jax.P() if dim is None else jax.P(*[None] * dim, names) for dim in dims)
+    local = jax.vmap(lambda *xs: list(call.bind(*xs))[not call.kernel.writes :], tuple(dims))
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=jax.P(names), axis_names=set(names))(
+        *operands
+    )
 
 
 def _row_numbers(x: jax.Array) -> Any:
@@ -262,7 +291,7 @@ def _with_own_tables(
         operands = (ring, lanes, *rows, *(own.get(i, x) for i, x in enumerate(shared)))
         if call.implementation in ("pallas", "interpret"):
             return call.bind(*operands)
-        results = call.run(call.kernel.twin, *operands)
+        results = call.run_twin(*operands)
         return results[0] if call.kernel.writes else ring, results[-1]
 
     def each(function: Callable[..., Any], *xs: Any) -> Any:
