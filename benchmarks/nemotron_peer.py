@@ -9,7 +9,9 @@ import numpy as np
 import torch
 import transformers
 from transformers.audio_utils import mel_filter_bank
-from transformers.models.nemotron_asr_streaming import feature_extraction_nemotron_asr_streaming as extraction
+from transformers.models.nemotron_asr_streaming.feature_extraction_nemotron_asr_streaming import (
+    NemotronAsrStreamingFeatureExtractor,
+)
 
 from benchmarks import common
 from benchmarks import nemotron_workers as workers
@@ -17,7 +19,7 @@ from benchmarks import nemotron_workers as workers
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class FeatureExtractor(extraction.NemotronAsrStreamingFeatureExtractor):
+class FeatureExtractor(NemotronAsrStreamingFeatureExtractor):
     """transformers' feature extractor with transformers' own mel filters, so that it needs no librosa."""
 
     def __init__(self, feature_size):
@@ -122,8 +124,6 @@ def write_references(folder, sizes, lengths, lookaheads):
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     model, extractor = seeded_model(encoder_config(**sizes)), FeatureExtractor(128)
     balance(model, extractor, babble(max(lengths)))
-    model.save_pretrained(folder)
-    extractor.save_pretrained(folder)
     arrays = {}
     for length in lengths:
         arrays[f"audio/{length}"] = audio = babble(length, seed=length)
@@ -131,6 +131,8 @@ def write_references(folder, sizes, lengths, lookaheads):
             _, frames, tokens = reference(model, extractor, audio, lookahead)
             arrays |= {f"frames/{length}/{lookahead}": frames, f"tokens/{length}/{lookahead}": tokens}
     np.savez(pathlib.Path(folder) / "reference.npz", **arrays)
+    model.cpu().save_pretrained(folder)
+    extractor.save_pretrained(folder)
     workers.report(**versions())
 
 
