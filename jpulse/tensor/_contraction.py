@@ -1,6 +1,7 @@
 """Sums a product of any number of factors, two at a time."""
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jax import lax
 from jpulse.tensor._arithmetic import plus_zero
 from jpulse.tensor._dtypes import NARROW, Types
 from jpulse.tensor._modes import Labelled, Modes
+
+_SHORT_SUM = 16
 
 
 def sum_of_products(factors: Sequence[Labelled], output: Modes, types: Types, final: bool) -> Labelled:
@@ -92,4 +95,11 @@ def _dot(
         precision=types.precision,
         preferred_element_type=dtype if rounds else types.compute,
     )
+    # A matrix product sums from +0, but a short sum or a product with a vector starts from its first term.
+    if _size(a, summed) in range(_SHORT_SUM) or _size(a, free_a) == 1 or _size(b, free_b) == 1:
+        array = plus_zero(array)
     return Labelled(array, (*batch, *free_a, *free_b))
+
+
+def _size(factor: Labelled, modes: Sequence[str]) -> int:
+    return math.prod(factor.array.shape[axis] for axis in factor.axes(modes))

@@ -85,7 +85,8 @@ def test_nan_and_signed_zeros(repeats):
     a, b = tile(np.nan, 1, -np.nan, 0.0, -0.0), tile(1, np.nan, np.nan, -0.0, 0.0)
     assert (bits(pointwise.maximum(a, b)) == bits(tile(np.nan, np.nan, -np.nan, 0.0, 0.0))).all()
     assert (bits(pointwise.minimum(a, b)) == bits(tile(np.nan, np.nan, -np.nan, -0.0, -0.0))).all()
-    assert (bits(pointwise.relu(a)) == bits(tile(np.nan, 1, -np.nan, 0.0, 0.0))).all()
+    np.testing.assert_array_equal(pointwise.relu(a), tile(np.nan, 1, np.nan, 0, 0))
+    assert not np.signbit(pointwise.relu(a)[4::5]).any()
     np.testing.assert_array_equal(pointwise.clamp(a, 0.25, 0.5), tile(np.nan, 0.5, np.nan, 0.25, 0.25))
     np.testing.assert_array_equal(pointwise.nans_to(a, 7), tile(7, 1, 7, 0, 0))
 

@@ -54,11 +54,11 @@ def test_a_donated_input_is_overwritten(case):
     np.testing.assert_allclose(y, case.expected(*inputs), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("shapes", [[(301, 203), (203,)], [(301, 1), (301, 203)]], ids=str)
+@pytest.mark.parametrize("shapes", [[(1027, 515), (515,)], [(1027, 1), (1027, 515)]], ids=str)
 @pytest.mark.parametrize("case", BINARY, ids=name_of)
 def test_a_broadcast_gradient_needs_no_full_size_temporary(case, shapes):
     operands = case.inputs(0, shapes)
-    weights = np.random.default_rng(0).normal(size=(301, 203)).astype(np.float32)
+    weights = np.random.default_rng(0).normal(size=(1027, 515)).astype(np.float32)
     backward = jax.jit(lambda weights, *operands: jax.vjp(case.op, *operands)[1](weights))
     compiled = backward.lower(weights, *operands).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < weights.nbytes / 8

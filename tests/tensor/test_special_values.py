@@ -42,7 +42,7 @@ def test_elementwise_nan_and_signed_zeros():
     assert_same(tensor.permute("i->i", a, unary="relu"), [nan, 1, 0.0, 0.0])
 
 
-@pytest.mark.parametrize("n", [1, 2, 300])
+@pytest.mark.parametrize("n", [1, 2, 16, 300])
 def test_sums_start_from_plus_zero(n):
     zeros, ones = np.full((n, n), -0.0, np.float32), np.ones((n, n), np.float32)
     specs = ["ij,jk->ik", "ij,ij->i", "ij,kl->ik"]
@@ -50,6 +50,7 @@ def test_sums_start_from_plus_zero(n):
     for result in sums(zeros, ones) + sums(-zeros, -ones):
         assert_same(result, 0.0)
     assert_same(tensor.contract("ij,j->i", zeros, ones[0]), 0.0)
+    assert_same(tensor.contract("ij,jk->ik", zeros[:1], ones), 0.0)
 
 
 def test_minus_zero_survives_where_nothing_is_summed():

@@ -96,6 +96,13 @@ def test_narrow_matrix_products_round_once(spec, dtype):
     assert_rounded_once(tensor.contract(spec, *operands, alpha=0.3), 0.3 * expected, operands)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_partial_sums_of_a_long_matrix_product_are_not_rounded(dtype):
+    a, b = np.random.default_rng(0).integers(-8, 9, (2, 32, 2**15)).astype(np.float64)
+    actual = tensor.contract("ij,kj->ik", a.astype(dtype), b.astype(dtype))
+    np.testing.assert_array_equal(actual, (a @ b.T).astype(dtype))
+
+
 def test_addend_modes_and_broadcast_output_modes():
     a, c = np.float32([[1, 2, 3], [4, 5, 6]]), np.float32([10, 20])
     result = tensor.reduce("ij->ik", a, addend=c, addend_modes="i", extents={"k": 3})
