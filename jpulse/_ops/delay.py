@@ -1,7 +1,6 @@
 """Lags a stream, and gives a windowed op its left context."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ _MOST_SLOTS = 2**30  # Keeps the sum of two slot numbers inside an int32.
 
 class DelayState(NamedTuple):
     """Attributes:
-    buffer: the history. A short one is laid out like a chunk, a ring as `[slots, pulse, *frame]`.
+    buffer: the history. A short one is laid out like a chunk, a ring as `[slots, *chunk]`.
     clock: steps taken, as the low and high words of a 64-bit count.
     """
 
@@ -108,8 +107,7 @@ class Delay:
         x = checks.shape_of(x)
         if self._shifts_in_xla(x):
             return "xla (a short history is shifted)"
-        ring = self._ring_type(x)
-        rows = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct(ring.shape[1:], x.dtype)
+        ring, rows = self._ring_type(x), (jax.ShapeDtypeStruct((), jnp.int32), x)
         static = self._static(x, (0,), self._pulse(x) + self.overlap)
         return DELAY.explain(ring, rows, implementation=self.implementation, **static)
 
@@ -125,27 +123,30 @@ class Delay:
             return lax.slice_in_dim(joined, pulse, None, axis=axis), windows
 
         def through(ring: jax.Array, head: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-            rows, static = (head, jnp.moveaxis(x, axis, 0)), self._static(x, starts, frames)
-            ring, windows = DELAY(ring, rows, implementation=self.implementation, **static)
-            return ring, [jnp.moveaxis(window, 0, axis) for window in windows]
+            static = self._static(x, starts, frames)
+            ring, windows = DELAY(ring, (head, x), implementation=self.implementation, **static)
+            return ring, list(windows)
 
         if self.is_ring(x):
             return through(buffer, _clock.modulo(clock, len(buffer)))
         # A kernel was asked for by name: it gets the short history as a ring whose last slot is next.
-        slots, _, *frame = self._ring_type(x).shape
-        spare = [((slots - 1) * pulse - self.history, pulse)] + [(0, 0)] * len(frame)
-        ring = jnp.pad(jnp.moveaxis(buffer, axis, 0), spare).reshape(slots, pulse, *frame)
-        ring, windows = through(ring, jnp.int32(slots - 1))
-        newest = ring.reshape(slots * pulse, *frame)[slots * pulse - self.history :]
-        return jnp.moveaxis(newest, 0, axis), windows
+        slots = self._ring_type(x).shape[0]
+        spare = [(0, 0)] * x.ndim
+        spare[axis] = ((slots - 1) * pulse - self.history, pulse)
+        ring, windows = through(
+            jnp.stack(jnp.split(jnp.pad(buffer, spare), slots, axis)), jnp.int32(slots - 1)
+        )
+        newest = lax.slice_in_dim(
+            jnp.concatenate(list(ring), axis), slots * pulse - self.history, None, axis=axis
+        )
+        return newest, windows
 
     def _shifts_in_xla(self, x: Any) -> bool:
         return self.implementation in (None, "xla") and not self.is_ring(x)
 
     def _static(self, x: Any, starts: tuple[int, ...], frames: int) -> dict[str, Any]:
-        axis = self.axis % len(x.shape)
-        transposed = self._pulse(x) + self.overlap > 1 and math.prod(x.shape[:axis]) > 1
-        return {"lags": tuple(self.history - s for s in starts), "frames": frames, "transposed": transposed}
+        lags = tuple(self.history - start for start in starts)
+        return {"axis": self.axis % len(x.shape), "lags": lags, "frames": frames}
 
     def _pulse(self, x: Any) -> int:
         pulse = x.shape[checks.axis_of("Delay", self.axis, x)]
@@ -155,11 +156,10 @@ class Delay:
 
     def _ring_type(self, x: Any) -> jax.ShapeDtypeStruct:
         """One slot more than the history needs, so that a step never writes where it reads."""
-        axis, pulse = self.axis % len(x.shape), self._pulse(x)
-        slots = -(-self.history // pulse) + 1
+        slots = -(-self.history // self._pulse(x)) + 1
         if slots > _MOST_SLOTS:
             raise ValueError(f"{self}: a history holds at most {_MOST_SLOTS} chunks, not {slots}.")
-        return jax.ShapeDtypeStruct((slots, pulse, *x.shape[:axis], *x.shape[axis + 1 :]), x.dtype)
+        return jax.ShapeDtypeStruct((slots, *x.shape), x.dtype)
 
     def _buffer_type(self, x: Any) -> jax.ShapeDtypeStruct:
         self._pulse(x)

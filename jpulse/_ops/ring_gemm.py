@@ -105,7 +105,6 @@ class RingGemm:
         """The kernel's operands. Axes that the window is broadcast along join the rows of `a`."""
         batch, order = self._batch(a, slot)
         a = jnp.broadcast_to(a, (*batch, *a.shape[-2:])).transpose(order)
-        slot = slot if self.ring == "rows" else slot.mT
         return _clock.modulo(clock, self.slots), a.reshape(*slot.shape[:-2], -1, a.shape[-1]), slot
 
     def _batch(self, a: Any, slot: Any) -> tuple[tuple[int, ...], list[int]]:

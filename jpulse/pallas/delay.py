@@ -1,37 +1,127 @@
-"""The delay line on a ring of chunks: write this chunk's slot, then read windows of earlier frames.
+"""The delay line on a ring of chunks: write this chunk's slot, and read windows of earlier frames.
 
-`ring` is `[lanes, slots, pulse, *frame]`. The rows are `head`, the slot that the chunk takes, and the chunk
-`[pulse, *frame]`. Window `i` has `frames` frames and begins `lags[i]` frames before the chunk.
+`ring` is `[lanes, slots, *chunk]`, with time along the chunk's `axis`. The rows are `head`, the slot that the
+chunk takes, and the chunk. Window `i` has `frames` frames and begins `lags[i]` frames before the chunk. The
+ring has a slot to spare, so no window reads what `head` held.
 """
 
+import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from jpulse.pallas.copy_limits import copy_obstacle
 from jpulse.pallas.primitive import Kernel
 
 Rows = tuple[jax.Array, jax.Array]
 
 
 def twin(
-    ring: jax.Array, lanes: jax.Array, rows: Rows, shared: tuple[()], *, lags: tuple[int, ...], frames: int, **_: Any
+    ring: jax.Array,
+    lanes: jax.Array,
+    rows: Rows,
+    shared: Any,
+    *,
+    axis: int,
+    lags: tuple[int, ...],
+    frames: int,
 ) -> tuple[jax.Array, jax.Array]:
     """The op in plain JAX."""
     head, x = rows
-    _, slots, pulse, *frame = ring.shape
+    slots, pulse = ring.shape[1], x.shape[1 + axis]
     ring = ring.at[lanes, head].set(x, mode="drop", wrap_negative_indices=False)
     # Without this, XLA repeats a single seat's write inside the read, on a copy of the ring.
-    ring = jax.lax.optimization_barrier(ring)
+    ring = lax.optimization_barrier(ring)
 
     def window(lag: int) -> jax.Array:
         first, skip = divmod(-lag, pulse)
         count = -(-(skip + frames) // pulse)
         slot = (head[:, None] + (slots + first) + jnp.arange(count, dtype=head.dtype)[None]) % slots
         chunks = ring.at[lanes[:, None], slot].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return chunks.reshape(len(lanes), count * pulse, *frame)[:, skip : skip + frames]
+        joined = lax.collapse(jnp.moveaxis(chunks, 1, 1 + axis), 1 + axis, 3 + axis)
+        return lax.slice_in_dim(joined, skip, skip + frames, axis=1 + axis)
 
     return ring, jnp.stack([window(lag) for lag in lags], 1)
 
 
-DELAY = Kernel("delay", twin, twin, lambda *a, **k: "the kernel is not written", lambda *a, **k: None)
+def pallas(
+    ring: jax.Array,
+    lanes: jax.Array,
+    rows: Rows,
+    shared: Any,
+    *,
+    interpret: bool,
+    axis: int,
+    lags: tuple[int, ...],
+    frames: int,
+) -> tuple[jax.Array, jax.Array]:
+    """The op as one batch of copies. Frames of this chunk come from the chunk, so none waits for another."""
+    from jpulse.pallas import copy_kernel, threads  # Pallas is slow to import, and a CPU never needs it.
+
+    head, x = rows
+    (seats, *chunk), slots = x.shape, ring.shape[1]
+    outer, pulse, frame = math.prod(chunk[:axis]), chunk[axis], math.prod(chunk[axis + 1 :])
+    size = pulse * frame
+    pool = jax.new_ref(ring.reshape(len(ring), slots, outer, size))
+
+    def write(refs: Any, seat: Any, row: Any) -> Any:
+        lanes, head, x, _ = refs
+        lane = lanes[seat]
+        return x.at[seat, row], pool.at[jnp.maximum(lane, 0), head[seat], row], lane >= 0
+
+    def read(window: int, at: int, length: int, first: int, skip: int, refs: Any, *point: Any) -> Any:
+        (lanes, head, x, out), (seat, row, step) = refs, point
+        lane = lanes[seat]
+        if first == 0:
+            source = x.at[seat, row]
+        else:
+            _, slot = threads.divide(head[seat] + (slots + first) + step, slots)
+            source = pool.at[jnp.maximum(lane, 0), slot, row]
+        target = out.at[seat, window, row, jax.ds(at + step * size, length)]
+        return source.at[jax.ds(skip, length)], target, lane >= 0
+
+    work = [copy_kernel.Runs((seats, outer), size, size, write, None)]
+    for window, lag in enumerate(lags):
+        for start, count, length in _stretches(lag, frames, pulse):
+            first, skip = divmod(start, pulse)
+            locate = functools.partial(
+                read, window, (start + lag) * frame, length * frame, first, skip * frame
+            )
+            alignment = math.gcd(pulse, frames, lag) * frame
+            work.append(copy_kernel.Runs((seats, outer, count), length * frame, alignment, locate, 0))
+    out = jax.ShapeDtypeStruct((seats, len(lags), outer, frames * frame), x.dtype)
+    y = copy_kernel.copy(work, (lanes, head, x.reshape(seats, outer, size)), out, "delay", interpret)
+    shape = (seats, len(lags), *chunk[:axis], frames, *chunk[axis + 1 :])
+    return jax.freeze(pool).reshape(ring.shape), y.reshape(shape)
+
+
+def _stretches(lag: int, frames: int, pulse: int) -> list[tuple[int, int, int]]:
+    """Cuts a window into `(first frame, slots, frames in each)`. Frame 0 is the first of this chunk."""
+    start, stop, stretches = -lag, frames - lag, []
+    while start < stop:
+        length = min(pulse - start % pulse, stop - start)
+        count = min(stop, 0) // pulse - start // pulse if length == pulse and start < 0 else 1
+        stretches.append((start, count, length))
+        start += count * length
+    return stretches
+
+
+def unsupported(
+    ring: Any, lanes: Any, rows: Any, shared: Any, *, axis: int, lags: tuple[int, ...], frames: int
+) -> str | None:
+    """Why the kernel cannot serve these shapes."""
+    x = rows[1]
+    return copy_obstacle(x.dtype, x.size + x.size // x.shape[1 + axis] * len(lags) * frames)
+
+
+def slower(
+    ring: Any, lanes: Any, rows: Any, shared: Any, *, axis: int, lags: tuple[int, ...], frames: int
+) -> str | None:
+    """Why the twin is the better default."""
+    return None
+
+
+DELAY = Kernel("delay", twin, pallas, unsupported, slower)

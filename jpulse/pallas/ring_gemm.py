@@ -1,22 +1,29 @@
 """The product with a ring: write this step's slot, then multiply by the window, oldest frame first.
 
 `ring` is `[lanes, *channels, window, width]`. The rows are `head`, the slot that is replaced,
-`a[*channels, m, width or window]` and the slot `[*channels, u, width]`.
+`a[*channels, m, width or window]` and the slot: `[*channels, u, width]`, or its transpose if `contracted`.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jpulse.pallas.primitive import Kernel
+from jpulse.pallas.ring_gemm_plan import Plan
 
 Rows = tuple[jax.Array, jax.Array, jax.Array]
 
+_CACHE_BYTES = 2**19  # XLA copies the seated rings before it multiplies. On a CPU this much stays in cache.
+
 
 def twin(
-    ring: jax.Array, lanes: jax.Array, rows: Rows, shared: tuple[()], *, contracted: bool, precision: str | None
+    ring: jax.Array, lanes: jax.Array, rows: Rows, shared: Any, *, contracted: bool, precision: str | None
 ) -> tuple[jax.Array, jax.Array]:
     """The op in plain JAX. It turns the small operand, so the ring is read as it lies."""
     head, a, slot = rows
+    slot = slot.mT if contracted else slot
     window, frames = ring.shape[-2], slot.shape[-2]
     present = {"wrap_negative_indices": False}
     new = head[:, None] * frames + jnp.arange(frames, dtype=head.dtype)[None]
@@ -25,30 +32,53 @@ def twin(
     update = jnp.moveaxis(slot, -2, 1)
     ring = ring.at[lanes[:, None], *channels, new].set(update, mode="drop", **present)
     # Without this, XLA repeats a single seat's write inside the read, on a copy of the ring.
-    ring = jax.lax.optimization_barrier(ring)
+    ring = lax.optimization_barrier(ring)
     oldest = (head + 1) * frames % window
 
-    def product(a: jax.Array, ring: jax.Array) -> jax.Array:
-        dtype = jnp.result_type(a, ring)
+    def product(lane: jax.Array, a: jax.Array) -> jax.Array:
+        dtype, own = jnp.result_type(a, ring), ring.at[lane].get(mode="clip", **present)
         wide = jnp.float32 if dtype in (jnp.bfloat16, jnp.float16) else dtype
         spec = "...mw,...wd->...md" if contracted else "...md,...wd->...mw"
-        return jnp.einsum(spec, a, ring, precision=precision, preferred_element_type=wide).astype(dtype)
+        y = jnp.einsum(spec, a, own, precision=precision, preferred_element_type=wide).astype(dtype)
+        return jnp.where(lane >= 0, y, jnp.zeros_like(y))
 
-    if contracted:
-        a = _turn(a, window - oldest)
-    if 3 * len(lanes) < len(ring):
-        y = product(a, ring.at[lanes].get(mode="fill", fill_value=0, **present))
+    def in_groups(lanes: jax.Array, a: jax.Array) -> jax.Array:
+        group = max(1, _CACHE_BYTES * len(ring) // (ring.size * ring.dtype.itemsize))
+        return lax.map(lambda seat: product(*seat), (lanes, a), batch_size=group)
+
+    a = _turn(a, window - oldest) if contracted else a
+    if len(lanes) == 1:
+        y = product(lanes[0], a[0])[None]
     else:
-        # Multiplying the idle lanes too costs less than a copy of the seated ones, which moves them thrice.
-        by_lane = jnp.zeros((len(ring), *a.shape[1:]), a.dtype).at[lanes].set(a, mode="drop", **present)
-        y = product(by_lane, ring).at[lanes].get(mode="fill", fill_value=0, **present)
+        y = lax.platform_dependent(lanes, a, cpu=in_groups, default=jax.vmap(product))
     return ring, y if contracted else _turn(y, oldest)
 
 
 @jax.vmap
 def _turn(x: jax.Array, start: jax.Array) -> jax.Array:
     """Each seat's last axis, read from `start` round the ring."""
-    return jax.lax.dynamic_slice_in_dim(jnp.concatenate([x, x], -1), start, x.shape[-1], -1)
+    return lax.dynamic_slice_in_dim(jnp.concatenate([x, x], -1), start, x.shape[-1], -1)
 
 
-RING_GEMM = Kernel("ring_gemm", twin, twin, lambda *a, **k: "the kernel is not written", lambda *a, **k: None)
+def pallas(
+    ring: jax.Array, lanes: jax.Array, rows: Rows, shared: Any, *, interpret: bool, **static: Any
+) -> tuple[jax.Array, jax.Array]:
+    """The op as one launch."""
+    from jpulse.pallas import ring_gemm_kernel  # Pallas is slow to import, and a CPU never needs it.
+
+    return ring_gemm_kernel.launch(Plan.of(ring, rows, **static), ring, lanes, *rows, interpret)
+
+
+def unsupported(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) -> str | None:
+    """Why the kernel cannot serve these shapes."""
+    if rows[1].dtype != ring.dtype:
+        return f"the kernel takes one dtype, not {rows[1].dtype} and {ring.dtype}"
+    return Plan.of(ring, rows, **static).obstacle()
+
+
+def slower(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) -> str | None:
+    """Why the twin is the better default."""
+    return None
+
+
+RING_GEMM = Kernel("ring_gemm", twin, pallas, unsupported, slower)

@@ -1,0 +1,257 @@
+"""The ring GEMM kernel: one block for each seat and channel.
+
+The ring streams through shared memory in panels, as it lies, and is the wide side of the matrix unit. The small
+operand (`a` if the ring is contracted, else the result) is turned to match on its way through shared memory,
+one element per thread, since neither its rows nor the turn are aligned. The new slot goes to the ring and is
+patched into the panels that have already left it.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jpulse.pallas import matrix_unit, threads
+from jpulse.pallas.ring_gemm_plan import MARGIN, PANEL, Plan
+
+_PIECES_AT_ONCE = 8
+
+# A part of a matrix, as its rows, its columns and the values there.
+Piece = tuple[Any, Any, jax.Array]
+
+
+def launch(
+    plan: Plan,
+    ring: jax.Array,
+    lanes: jax.Array,
+    head: jax.Array,
+    a: jax.Array,
+    slot: jax.Array,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """The ring with its new slots, and the products."""
+    channels = math.prod(ring.shape[1:-2])
+    pool = jax.new_ref(ring.reshape(len(ring), channels, plan.window, plan.width))
+    blocks, columns = len(lanes) * channels, plan.width if plan.contracted else plan.window
+    buffers = {name: plgpu.SMEM(*spec) for name, spec in plan.shared_memory().items()}
+
+    def body(lanes: Any, head: Any, a_in: Any, slot_in: Any, out: Any, **scratch: Any) -> None:
+        index = lax.axis_index("block")
+        seat, channel = threads.divide(index, channels)
+        lane = lanes[seat]
+        own = pool.at[jnp.maximum(lane, 0), channel]
+        block = _Block(plan, interpret, own, lane >= 0, head[seat] * plan.frames, **scratch)
+        block.run(a_in.at[index], slot_in.at[index], out.at[index])
+
+    y = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((blocks, plan.rows, columns), plan.dtype),
+        scratch_types={**buffers, "arrived": plgpu.Barrier(num_barriers=buffers["panels"].shape[0])},
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name="ring_gemm",
+        compiler_params=threads.COMPILER_PARAMS,
+        interpret=threads.interpreter(interpret),
+    )(lanes, head, a.reshape(blocks, *a.shape[-2:]), slot.reshape(blocks, *slot.shape[-2:]))
+    return jax.freeze(pool).reshape(ring.shape), y.reshape(*a.shape[:-1], columns)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """One channel's work. An empty seat reads lane 0, writes nothing there and gives zeros.
+
+    Attributes:
+        plan: the sizes.
+        interpret: whether the interpreter is running it.
+        ring: the channel's ring in device memory.
+        seated: whether the seat has a lane.
+        new: the first frame of the ring that the slot replaces.
+        panels, slot, a, y: the buffers in shared memory. `commit_smem` is the barrier between their uses.
+        arrived: a barrier for each of `panels`.
+    """
+
+    plan: Plan
+    interpret: bool
+    ring: Any
+    seated: jax.Array
+    new: jax.Array
+    panels: Any
+    slot: Any
+    a: Any
+    y: Any
+    arrived: Any
+
+    def run(self, a: Any, slot: Any, out: Any) -> None:
+        plan = self.plan
+        for panel in range(self.panels.shape[0]):
+            self._fetch(panel, panel)
+        # Read first and written last, so that its latency and that of `a` overlap.
+        fresh = _read(slot.transpose((1, 0)) if plan.contracted else slot)
+        if plan.contracted:
+            self._stage_turned(a)
+        else:
+            self._stage(_read(a))
+        _write(self.slot, fresh)
+        pl.when(self.seated)(lambda: _write(self.ring.at[pl.ds(self.new, plan.frames)], fresh))
+        plgpu.commit_smem()
+        if plan.contracted:
+            self._contract_frames(out)
+        else:
+            self._contract_width(out)
+
+    def _contract_frames(self, out: Any) -> None:
+        plan = self.plan
+        self._zero_a(MARGIN + plan.window, -plan.window % PANEL)
+
+        def add(start: jax.Array, panel: Any, sums: matrix_unit.Sums) -> matrix_unit.Sums:
+            left = matrix_unit.load_left(panel, plan.terms, transpose=True, interpret=self.interpret)
+            return matrix_unit.accumulate(sums, left, self._right(MARGIN + start, PANEL), self.interpret)
+
+        sums = self._over_panels(add, matrix_unit.zeros((plan.padded_width, plan.padded_rows), plan.terms))
+        matrix_unit.store_transposed(self.y.at[:, pl.ds(0, plan.padded_width)], sums)
+        plgpu.commit_smem()
+        self._emit(out, _read(self.y.at[pl.ds(0, plan.rows), pl.ds(0, plan.width)]))
+
+    def _contract_width(self, out: Any) -> None:
+        plan = self.plan
+        self._zero_a(plan.width, plan.padded_width - plan.width)
+
+        def score(start: jax.Array, panel: Any, _: None) -> None:
+            left = matrix_unit.load_left(panel, plan.terms, transpose=False, interpret=self.interpret)
+            sums = matrix_unit.zeros((PANEL, plan.padded_rows), plan.terms)
+            sums = matrix_unit.accumulate(sums, left, self._right(0, plan.padded_width), self.interpret)
+            matrix_unit.store_transposed(self.y.at[:, pl.ds(start, PANEL)], sums)
+
+        self._over_panels(score, None)
+        # The first columns again after the last, for the piece that crosses the end of the ring.
+        y, size = self.y.at[pl.ds(0, plan.rows)], _piece_size(plan.window)
+        plgpu.commit_smem()
+        _write(y.at[:, pl.ds(plan.window, size)], _read(y.at[:, pl.ds(0, size)]))
+        plgpu.commit_smem()
+
+        def emit(starts: list[jax.Array]) -> None:
+            pieces = [_read(y.at[:, pl.ds(self._in_ring(start), size)]) for start in starts]
+            for start, piece in zip(starts, pieces):
+                self._emit(out.at[:, pl.ds(start, size)], piece)
+
+        self._over_window(emit)
+
+    def _over_panels(self, use: Callable[..., Any], carry: Any) -> Any:
+        """Folds `use(first frame, panel, carry)` over the ring, with the new slot in place."""
+        plan, stages = self.plan, self.panels.shape[0]
+
+        def step(panel: jax.Array, carry: Any) -> Any:
+            start, stage = panel * PANEL, threads.divide(panel, stages)[1]
+            plgpu.barrier_wait(self.arrived.at[stage])
+            self._patch(stage, start)
+            carry = use(start, self.panels.at[stage, :, pl.ds(0, plan.padded_width)], carry)
+            if plan.panels > stages:
+
+                @pl.when(panel + stages < plan.panels)
+                def _() -> None:
+                    plgpu.commit_smem()
+                    self._fetch(panel + stages, stage)
+
+            return carry
+
+        return lax.fori_loop(jnp.int32(0), jnp.int32(plan.panels), step, carry)
+
+    def _fetch(self, panel: Any, stage: Any) -> None:
+        """Starts a panel's copy. The copy engine gives zeros past the ring's last frame and last column."""
+        zero = self.new * 0  # Pallas refuses a slice that it can see to be out of bounds.
+        part = self.ring.at[pl.ds(zero + panel * PANEL, PANEL), pl.ds(zero, self.panels.shape[-1])]
+        plgpu.copy_gmem_to_smem(part, self.panels.at[stage], self.arrived.at[stage])
+
+    def _patch(self, stage: jax.Array, start: jax.Array) -> None:
+        first, stop = jnp.maximum(self.new, start), jnp.minimum(self.new + self.plan.frames, start + PANEL)
+
+        def patch(frame: jax.Array, _: None) -> None:
+            row = self.panels.at[stage, pl.ds(frame - start, 1)]
+            _write(row, _read(self.slot.at[pl.ds(frame - self.new, 1)]))
+
+        @pl.when(first < stop)
+        def _() -> None:
+            lax.fori_loop(first, stop, patch, None)
+            plgpu.commit_smem()
+
+    def _over_window(self, use: Callable[[list[jax.Array]], None]) -> None:
+        """Calls `use` on the first frames of pieces that cover the window, several at a time."""
+        window = self.plan.window
+        size = _piece_size(window)
+        groups = pl.cdiv(window, size * _PIECES_AT_ONCE)
+        count = pl.cdiv(window, size * groups)
+
+        def group(i: jax.Array, _: None) -> None:
+            use([jnp.minimum((i * count + j) * size, window - size) for j in range(count)])
+
+        lax.fori_loop(jnp.int32(0), jnp.int32(groups), group, None)
+
+    def _in_ring(self, frame: jax.Array) -> jax.Array:
+        """Where a frame of the window lies. The oldest follows the new slot."""
+        return threads.divide(self.new + self.plan.frames + frame, self.plan.window)[1]
+
+    def _stage(self, pieces: list[Piece], offsets: tuple[Any, ...] = (0,)) -> None:
+        """Puts pieces of `a` in shared memory, term by term, at each of `offsets`."""
+        for rows, columns, value in pieces:
+            for i, term in enumerate(matrix_unit.split(value, self.plan.terms)):
+                for offset in offsets:
+                    threads.store(self.a.at[i, rows, pl.ds(offset + columns.start, columns.size)], term)
+
+    def _stage_turned(self, a: Any) -> None:
+        size = _piece_size(self.plan.window)
+
+        def stage(starts: list[jax.Array]) -> None:
+            pieces = [_read(a.at[:, pl.ds(start, size)]) for start in starts]
+            for start, piece in zip(starts, pieces):
+                # A piece that crosses the end of the ring is also needed one window earlier.
+                at = MARGIN + self._in_ring(start)
+                self._stage(piece, (at, jnp.maximum(at - self.plan.window, 0)))
+
+        self._over_window(stage)
+
+    def _zero_a(self, start: int, count: int) -> None:
+        """Clears the columns of `a` that meet a panel's padding."""
+        if count:
+            for rows, columns, layout in _cover(self.plan.rows, count):
+                zeros = threads.zeros((rows.size, columns.size), self.a.dtype, layout)
+                for i in range(self.plan.terms):
+                    threads.store(self.a.at[i, rows, pl.ds(start + columns.start, columns.size)], zeros)
+            plgpu.commit_smem()
+
+    def _right(self, start: Any, size: int) -> list[jax.Array]:
+        return [matrix_unit.load_right(self.a.at[i, :, pl.ds(start, size)]) for i in range(self.plan.terms)]
+
+    def _emit(self, out: Any, pieces: list[Piece]) -> None:
+        mask = functools.partial(jnp.where, self.seated)
+        _write(out, [(rows, columns, mask(value, 0)) for rows, columns, value in pieces])
+
+
+def _piece_size(columns: int) -> int:
+    return min(MARGIN, threads.power_of_two_within(columns))
+
+
+def _cover(rows: int, columns: int) -> list[tuple[Any, Any, Any]]:
+    """Slices that cover a matrix, each with a layout: a row for each warp and a column for each lane."""
+    warps, lanes = min(threads.WARPS, threads.power_of_two_within(rows)), _piece_size(columns)
+    layout = threads.layout((warps, lanes), (1, lanes))
+
+    def spans(n: int, unit: int) -> list[Any]:
+        return [pl.ds(0, n - n % unit)] + [pl.ds(n - unit, unit)] * (n % unit > 0)
+
+    return [(r, c, layout) for r in spans(rows, warps) for c in spans(columns, lanes)]
+
+
+def _read(ref: Any) -> list[Piece]:
+    return [(r, c, threads.load(ref.at[r, c], layout)) for r, c, layout in _cover(*ref.shape)]
+
+
+def _write(ref: Any, pieces: list[Piece]) -> None:
+    for rows, columns, value in pieces:
+        threads.store(ref.at[rows, columns], value)

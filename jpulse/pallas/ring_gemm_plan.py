@@ -1,0 +1,106 @@
+"""The ring GEMM kernel's sizes and limits. Apart from it, so that asking does not import Pallas."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+PANEL = 64  # Frames of the ring in one copy and one product: the four warps' 16 rows each.
+MARGIN = 32  # The widest piece that crosses the end of the ring.
+
+_BYTES_IN_FLIGHT = 32 * 1024
+_SHARED_MEMORY = 220 * 1024
+_WIDEST = 192  # The copy engine takes 256 columns, padding included.
+_MOST_ROWS = 64
+_LARGEST_SLOT = 8192  # Elements, all of which pass through registers at once.
+# How many bfloat16 terms stand for a float32. Two keep 16 bits, where XLA's default, TF32, keeps 11.
+_TERMS = {None: 2, "default": 2, "bfloat16": 2, "high": 2, "tensorfloat32": 2, "highest": 3, "float32": 3}
+
+
+def _round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One channel's product: `a` has `rows` rows, the ring is `[window, width]` and a slot has `frames`."""
+
+    rows: int
+    window: int
+    width: int
+    frames: int
+    dtype: Any
+    contracted: bool
+    precision: str | None
+
+    @classmethod
+    def of(cls, ring: Any, rows: Any, *, contracted: bool, precision: str | None) -> "Plan":
+        """The plan for a kernel's operands."""
+        _, a, slot = rows
+        window, width = ring.shape[-2:]
+        frames = slot.shape[-1 if contracted else -2]
+        return cls(a.shape[-2], window, width, frames, ring.dtype, contracted, precision)
+
+    @property
+    def terms(self) -> int:
+        """16-bit values that each element is split into for the matrix unit."""
+        return _TERMS[self.precision] if self.dtype == jnp.float32 else 1
+
+    @property
+    def term_dtype(self) -> Any:
+        """Their type."""
+        return jnp.dtype(jnp.bfloat16) if self.dtype == jnp.float32 else self.dtype
+
+    @property
+    def panels(self) -> int:
+        """Panels in the window. The last is padded with zeros."""
+        return -(-self.window // PANEL)
+
+    @property
+    def padded_width(self) -> int:
+        """The width as the matrix unit wants it."""
+        return _round_up(self.width, PANEL if self.contracted else 16)
+
+    @property
+    def padded_rows(self) -> int:
+        """The rows of `a` as the matrix unit wants them."""
+        return _round_up(self.rows, 8)
+
+    def shared_memory(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        """The shape and dtype of each buffer.
+
+        Rows are an odd multiple of 16 bytes long, so that eight of them fall in different banks.
+        """
+        skewed = lambda columns, dtype: _round_up(columns, 32 // dtype.itemsize) + 16 // dtype.itemsize
+        panel = (PANEL, skewed(self.padded_width, self.dtype))
+        stages = min(
+            self.panels, max(2, _BYTES_IN_FLIGHT // (PANEL * self.padded_width * self.dtype.itemsize))
+        )
+        if self.contracted:
+            a_columns, y_columns = MARGIN + self.window + PANEL, self.padded_width
+        else:
+            a_columns, y_columns = self.width + 16, max(self.panels * PANEL, self.window + MARGIN)
+        return {
+            "panels": ((stages, *panel), self.dtype),
+            "slot": ((self.frames, self.width), self.dtype),
+            "a": ((self.terms, self.padded_rows, skewed(a_columns, self.term_dtype)), self.term_dtype),
+            "y": ((self.padded_rows, skewed(y_columns, self.dtype)), self.dtype),
+        }
+
+    def obstacle(self) -> str | None:
+        """Why the kernel cannot serve this plan, or None if it can."""
+        if self.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
+            return f"the kernel takes float32, bfloat16 and float16, not {self.dtype}"
+        if self.dtype == jnp.float32 and self.precision not in _TERMS:
+            return f"the kernel does not have the precision {self.precision}"
+        if self.width > _WIDEST or self.width * self.dtype.itemsize % 16:
+            return f"the kernel takes widths up to {_WIDEST} that are multiples of 16 bytes, not {self.width}"
+        if self.rows > _MOST_ROWS:
+            return f"the kernel takes up to {_MOST_ROWS} rows of `a` for each window, not {self.rows}"
+        if self.frames * self.width > _LARGEST_SLOT:
+            return f"the kernel takes slots of up to {_LARGEST_SLOT} elements, not {self.frames * self.width}"
+        needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.shared_memory().values())
+        if needed > _SHARED_MEMORY:
+            return f"{self.rows} rows of a window of {self.window} frames do not fit in shared memory"
+        return None

@@ -1,0 +1,72 @@
+"""How the 128 threads of a block share arrays whose sizes and offsets are not round."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+WARPS, LANES = 4, 32
+
+# The kernels name every register layout and place every barrier themselves.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+)
+
+
+def power_of_two_within(n: int) -> int:
+    """The greatest power of two that is at most `n`."""
+    return 1 << (n.bit_length() - 1)
+
+
+def layout(tile: tuple[int, ...], warp_tile: tuple[int, ...], vector: int = 1) -> Any:
+    """Gives each warp a `warp_tile` of `tile`, and each lane `vector` neighbours. Spare threads repeat work.
+
+    Only the first axis is split among warps, and only the last among lanes. One element needs no layout.
+    """
+    if math.prod(tile) == 1:
+        return None
+    rank = len(tile)
+    warps, lanes = tile[0] // warp_tile[0], warp_tile[-1] // vector
+    return plgpu.Layout.TILED(
+        plgpu.Tiling((tile, warp_tile, (vector,))),
+        warp_dims=(-2 * rank - 1, plgpu.Replicated(WARPS // warps)),
+        # Ending on a replicated axis also keeps Mosaic from choosing ldmatrix, which needs aligned rows.
+        lane_dims=(-2, plgpu.Replicated(LANES // lanes)),
+        vector_dim=-1,
+        _check_canonical=False,
+    )
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    """Reads `ref` into registers, whatever its strides."""
+    if layout is None:
+        return lax.broadcast(ref[(0,) * len(ref.shape)], ref.shape)
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Any, value: jax.Array) -> None:
+    """Writes `value` to `ref`, whatever its strides."""
+    if hasattr(plgpu, "store"):  # From jax 0.12, assignment refuses a narrow or strided transfer.
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def zeros(shape: tuple[int, ...], dtype: Any, layout: Any) -> jax.Array:
+    """Zeros in registers."""
+    x = lax.full(shape, 0, dtype)
+    return x if layout is None else plgpu.layout_cast(x, layout)
+
+
+def divide(x: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` of an int32 that is not negative, without the corrections for sign."""
+    divisor = np.int32(n)
+    return lax.div(x, divisor), lax.rem(x, divisor)
+
+
+def interpreter(interpret: bool) -> Any:
+    """The `interpret` argument of a kernel."""
+    return plgpu.InterpretGPUParams() if interpret else None
