@@ -1,7 +1,7 @@
 """Splits a step's arguments into per-seat arrays, shared arrays and static leaves."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ _PER_SEAT, _SHARED = "per seat", "shared"
 class _Static:
     """A leaf that is no array. It is compared by value if it can be hashed, else by identity."""
 
-    key: Hashable
+    key: Any
     value: Any = dataclasses.field(compare=False)
 
     @classmethod
@@ -56,6 +56,7 @@ def split(arguments: Any, axes: Any) -> tuple[Layout, list[Any], list[Any]]:
 
     `axes` is a prefix of `arguments`, like `vmap`'s `in_axes`.
     """
+    prefix: Any
     axis_leaves, prefix = jax.tree.flatten(axes, is_leaf=lambda axis: axis is None)
     slots: list[str | _Static] = []
     rows, shared = [], []

@@ -50,7 +50,7 @@ def local(ids: jax.Array, first: Any, count: int) -> jax.Array:
 
 
 def without_repeats(lanes: jax.Array) -> jax.Array:
-    """`lanes` with -1 for all but the first of each value. The cost does not depend on how many lanes exist."""
+    """`lanes` with -1 for all but the first of each value. It costs the same however many lanes exist."""
     seat = jnp.arange(len(lanes), dtype=jnp.int32)
     if len(lanes) <= _MOST_PAIRWISE:
         repeated = ((lanes[:, None] == lanes[None]) & (seat[:, None] > seat[None])).any(axis=1)

@@ -25,7 +25,7 @@ _USES: weakref.WeakKeyDictionary[Jaxpr, Any] = weakref.WeakKeyDictionary()
 
 @dataclasses.dataclass(frozen=True)
 class Resident:
-    """Stands for entry `lane` of `pool`, counted over its first `lane_axes` axes. Lane -1 is an empty seat."""
+    """Stands for entry `lane` of `pool`, counted over its first `lane_axes` axes. -1 is an empty seat."""
 
     pool: jax.Array
     lane: jax.Array
@@ -115,7 +115,7 @@ def _kernel(call: Call, ring: Resident, lanes: Any, *rest: Any) -> list[Any]:
 
 
 def _scan(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    """Carries each pool through the loop. A stack of rings, one for each layer, is indexed and never sliced."""
+    """Carries each pool through the loop. A stack of layers' rings is indexed and never sliced."""
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     consts, carries = _scan_counts(eqn)
     residents = {i: x for i, x in enumerate(operands) if isinstance(x, Resident)}

@@ -116,8 +116,8 @@ class Lanes:
                     else "Mark a shared argument in in_axes"
                 )
                 raise ValueError(
-                    f"Argument {layout.row_names()[i]} has shape {np.shape(row)}, but needs a row for each of "
-                    f"{expected} seats. {hint}."
+                    f"Argument {layout.row_names()[i]} has shape {np.shape(row)}, but needs a row for "
+                    f"each of {expected} seats. {hint}."
                 )
         return self._step(layout, state, seats, rows, shared)
 
@@ -129,7 +129,7 @@ class Lanes:
         return self._done(state)
 
     def reset(self, state: Any, ids: Any) -> Any:
-        """Starts lanes afresh. `ids` is a lane, a vector of lanes in which -1 is ignored, or a bool per lane."""
+        """Starts lanes afresh. `ids` is a lane, a vector of lanes (-1 is ignored), or a bool per lane."""
         count, ids = self._count(state), lane_ids.as_array(ids)
         if ids.dtype != bool or ids.shape != (count,):
             ids = lane_ids.checked(ids.reshape(ids.shape or 1), count, "reset", repeats=True)
@@ -157,8 +157,9 @@ class Lanes:
         concrete = all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in (value, pool))
         if not concrete or value.sharding.device_set == pool.sharding.device_set:
             return value
-        mesh = pool.sharding.mesh if isinstance(pool.sharding, jax.sharding.NamedSharding) else None
-        return jax.device_put(value, Shards(mesh).sharding(split=False) or pool.sharding)
+        if isinstance(pool.sharding, jax.NamedSharding):
+            return jax.device_put(value, jax.NamedSharding(pool.sharding.mesh, jax.P()))
+        return jax.device_put(value, pool.sharding)
 
     def _fresh(self, count: int) -> Any:
         stack = lambda x, like: jnp.broadcast_to(jnp.asarray(x, like.dtype), (count, *like.shape))

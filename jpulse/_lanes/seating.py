@@ -13,7 +13,7 @@ from jpulse._lanes.in_place import SEAT_AXIS, Resident, evaluate, stays_in_place
 def step_seats(step: Callable[..., Any], state: Any, lanes: jax.Array, rows: Any) -> tuple[Any, Any]:
     """Runs `state, out = step(state, row)` for each row, on its lane of `state`.
 
-    `lanes` are distinct and in range, or -1 for an empty seat, which changes nothing and whose output is zero.
+    `lanes` are distinct and in range, or -1 for an empty seat, which changes nothing and gives zeros.
     """
     pools, row_leaves = jax.tree.leaves(state), jax.tree.leaves(rows)
     one = jax.tree.map(lambda x: lax.full_like(x, 0, shape=x.shape[1:]), (state, rows))

@@ -46,7 +46,7 @@ class Shards:
             check_vma=False,  # A step written for one stream knows nothing of mesh axes.
         )(split, whole)
 
-    def from_block(self, rows: jax.Array, block: jax.Array) -> jax.Array:
+    def from_block(self, rows: Any, block: jax.Array) -> jax.Array:
         """Inside `run`: row `i` as device `block[i]` has it."""
         if self.mesh is None:
             return rows
@@ -69,6 +69,6 @@ class Shards:
         if strays.size:
             seat, block = strays[0], seats[strays[0]] // lanes_each
             raise ValueError(
-                f"Seat {seat} is on device {seat // seats_each} of the mesh, but its lane {seats[seat]} is on "
-                f"device {block}, which has seats {block * seats_each} to {(block + 1) * seats_each - 1}."
+                f"Seat {seat} is on device {seat // seats_each} of the mesh, but its lane {seats[seat]} is "
+                f"on device {block}, which has seats {block * seats_each} to {(block + 1) * seats_each - 1}."
             )

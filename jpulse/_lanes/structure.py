@@ -20,6 +20,7 @@ def size_in_bytes(tree: Any) -> int:
 
 def require_fit(given: Any, expected: Any, problem: str, *leading: int) -> None:
     """Raises `problem`, with both structures, unless `given` is like `expected` behind `leading` axes."""
+    tree: Any
     (leaves, tree), (wanted, wanted_tree) = jax.tree.flatten(given), jax.tree.flatten(expected)
     fits = lambda x, want: x.shape == (*leading, *want.shape) and x.dtype == want.dtype
     if tree != wanted_tree or not all(map(fits, map(_typed, leaves), wanted)):

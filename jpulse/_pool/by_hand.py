@@ -81,6 +81,7 @@ def from_step(
     length = {"length": jax.ShapeDtypeStruct((), jnp.int32)} if done else {}
     traced = lambda arrays, length: step(init(), *layout.join((), arrays), **length)[1]
     is_chunk = lambda x: isinstance(x, Chunk)
+    tree: Any
     results, tree = jax.tree.flatten(jax.eval_shape(traced, arrays, length), is_leaf=is_chunk)
     if not results or any(is_chunk(x) != bool(done) for x in results):
         raise ValueError(
@@ -152,15 +153,15 @@ class _Ending:
         owed += jnp.stack([self._share(length, output.pulse) for output in self._outputs])
         start = jnp.minimum(early, pulses)
         count = jnp.minimum(owed, pulses - start)
-        chunks, (leaves, tree) = [], jax.tree.flatten(out)
-        for i, (y, output) in enumerate(zip(leaves, self._outputs)):
+        chunks = []
+        for i, (y, output) in enumerate(zip(jax.tree.leaves(out), self._outputs)):
             frame = jnp.arange(output.pulse)
             valid = (frame >= start[i]) & (frame < start[i] + count[i])
             chunks.append(Chunk(_keep(y, valid, output.axis), valid))
         counters = jnp.concatenate(
             [(length < self._pulse).astype(jnp.int32)[None], early - start, owed - count]
         )
-        return (inner, counters), tree.unflatten(chunks)
+        return (inner, counters), jax.tree.unflatten(jax.tree.structure(out), chunks)
 
     def _share(self, length: jax.Array, frames: int) -> jax.Array:
         """`ceil(length * frames / pulse)`, in lowest terms so that it stays inside an int32."""

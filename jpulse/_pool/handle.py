@@ -12,7 +12,7 @@ from jpulse._pool.ledger import Buffers, Ledger
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Snapshot:
-    """A live stream in NumPy arrays, for `Pool.resume`: its state, its buffered input and its unread output."""
+    """A live stream in NumPy arrays, for `Pool.resume`: its state, buffered input and unread output."""
 
     ports: str
     state: Any
@@ -87,7 +87,7 @@ class Handle:
         """Marks the end of the signal, so that later turns drain it. A second call does nothing.
 
         Raises:
-            ValueError: the signal is shorter than the stream's `min_length`, or its inputs differ in duration.
+            ValueError: the signal is shorter than `min_length`, or its inputs differ in duration.
         """
         with self._ledger.lock:
             if not self._ledger.ended[self.lane]:
@@ -99,7 +99,7 @@ class Handle:
             return self._ledger.read(self.lane)
 
     def snapshot(self) -> Snapshot:
-        """A copy of the stream as it is between two turns, which `resume` continues on any pool of the stream."""
+        """A copy of the stream between two turns, which `resume` continues on any pool of the same stream."""
         return self._snapshot(self)
 
     def close(self) -> None:
@@ -129,12 +129,12 @@ class Handle:
             if piece is not None and len(piece) > most:
                 raise BufferFull(
                     f"A piece of {len(piece)} frames cannot fit in this stream's buffer, whose limit is "
-                    f"{ledger.max_pulses} pulses of {pulse.frames}. Write smaller pieces, or raise max_pulses."
+                    f"{ledger.max_pulses} pulses of {pulse.frames}. Split it, or raise max_pulses."
                 )
         ledger.changed.wait_for(lambda: self._overflow(frames) is None, timeout)
         if (full := self._overflow(frames)) is not None:
+            room = ledger.room(self._lane, full)
             raise BufferFull(
-                f"This stream's buffer is full: it has room for {max(ledger.room(self._lane, full), 0)} frames, "
-                f"not {len(frames[full])}, within its limit of {ledger.max_pulses} pulses. Turn the pool and "
-                "read the stream, or give write a timeout."
+                f"This stream's buffer is full: it has room for {room} frames, not {len(frames[full])}, "
+                f"within its limit of {ledger.max_pulses} pulses. Turn and read, or give write a timeout."
             )

@@ -1,5 +1,6 @@
 """Serves many live streams from NumPy: they join, pause and end by themselves."""
 
+import itertools
 import operator
 import threading
 from collections.abc import Sequence
@@ -25,8 +26,8 @@ class Pool:
         stream: from `pulsify` or `from_step`.
         *shared: the stream's arguments that are neither streamed nor `PerLane`, in order.
         lanes: the most streams open at once.
-        seat_counts: the batch sizes to compile, for each device. A turn pads to the least that fits, and runs
-            several batches if none does. By default 1, 4, 16, 64, 256, 512, 1024, ... up to `lanes`.
+        seat_counts: the batch sizes to compile, for each device. A turn pads to the least that fits, or else
+            overlaps several batches. By default 1, 4, 16, 64, 256, 512, 1024, ... up to `lanes`.
         max_pulses: the most pulses that a stream buffers in each direction. By default 64 MiB's worth. Past
             it, `write` raises `BufferFull` or waits, and a stream whose output is unread sits turns out.
         devices: this process's devices to spread the lanes over. By default, the default device.
@@ -74,11 +75,12 @@ class Pool:
         self._ledger = Ledger(ports, lanes, len(devices), self.max_pulses)
         self._programs = Programs(stream, ports, shared, lanes, self.seat_counts, devices)
         self._device_lock = threading.Lock()  # Taken before the ledger's.
-        self._in_flight: tuple[Batch, jax.Array] | None = None
+        self._in_flight: list[tuple[Batch, jax.Array]] = []
 
     def __repr__(self) -> str:
         ready = np.count_nonzero(self._ledger.ready())
-        return f"Pool({self.open_count} of {self.lanes} lanes open, {ready} ready, seat_counts={self.seat_counts})"
+        streams = f"{self.open_count} of {self.lanes} lanes open, {ready} ready"
+        return f"Pool({streams}, seat_counts={self.seat_counts})"
 
     @property
     def open_count(self) -> int:
@@ -86,7 +88,7 @@ class Pool:
         return self._ledger.open_count
 
     def open(self, *per_lane: Any) -> Handle:
-        """Begins a stream, given a value for each `PerLane` argument. Raises `PoolFull` if no lane is free."""
+        """Begins a stream, with a value for each `PerLane` argument. Raises `PoolFull` if no lane is free."""
         values = self._ports.lane_values(per_lane)
         with self._ledger.lock:
             lane = self._ledger.open()
@@ -94,10 +96,11 @@ class Pool:
         return Handle(self._ledger, lane, self._snapshot)
 
     def resume(self, snapshot: Snapshot) -> Handle:
-        """Continues a stream from `Handle.snapshot`. The pool that it came from must have had the same weights."""
+        """Continues a stream from `Handle.snapshot`. Its pool must have had the same weights."""
         if snapshot.ports != str(self._ports):
             raise ValueError(
-                f"This snapshot is not of this pool's stream.\n  expected: {self._ports}\n  given:    {snapshot.ports}"
+                "This snapshot is not of this pool's stream.\n"
+                f"  expected: {self._ports}\n  given:    {snapshot.ports}"
             )
         self._programs.prepare_put(snapshot.state)
         with self._device_lock:
@@ -123,8 +126,9 @@ class Pool:
             self._settle()
             stepped, waiting = 0, np.ones(self.lanes, bool)
             while waiting.any():
+                self._settle(leave=1)  # The device works on one batch while the host packs the next.
                 stepped += self._launch(waiting)
-                self._settle()
+            self._settle()
             return stepped
 
     def _launch(self, waiting: np.ndarray) -> int:
@@ -136,23 +140,21 @@ class Pool:
             if not len(lanes):
                 return 0
             bounds = lanes.searchsorted(self._first_lanes).tolist()
-            blocks = [lanes[start:stop][: self.seat_counts[-1]] for start, stop in zip(bounds, bounds[1:])]
+            blocks = [lanes[start:stop][: self.seat_counts[-1]] for start, stop in itertools.pairwise(bounds)]
             most = max(map(len, blocks))
             seats = next(count for count in self.seat_counts if count >= most)
-            packed, sections = self._programs.blank(len(blocks), seats)
-            batch, arrivals = ledger.seat(blocks, sections), dict(ledger.arrivals)
+            batch, arrivals = ledger.seat(blocks, self._programs.sections(seats)), dict(ledger.arrivals)
         self._admit(arrivals)
-        self._in_flight = batch, self._programs.turn(packed, seats)
+        self._in_flight.append((batch, self._programs.turn(seats)))
         waiting[batch.lanes] = False
         return len(batch.lanes)
 
-    def _settle(self) -> None:
-        """Waits for the batch in flight. If an interrupt cuts the wait short, the next turn takes it up."""
-        if self._in_flight is not None:
-            batch, records = self._in_flight[0], np.asarray(self._in_flight[1])
+    def _settle(self, leave: int = 0) -> None:
+        """Waits for batches in flight. If an interrupt cuts the wait short, the next turn takes it up."""
+        while len(self._in_flight) > leave:
+            records = np.asarray(self._in_flight[0][1])
             with self._ledger.lock:
-                self._in_flight = None
-                self._ledger.settle(batch, records)
+                self._ledger.settle(self._in_flight.pop(0)[0], records)
 
     def _admit(self, arrivals: dict[int, list[np.ndarray]]) -> None:
         if not arrivals:

@@ -45,13 +45,14 @@ class Ports:
         self.roles = [role(argument) for argument in stream.arguments]
         streamed = [x for x, kind in zip(stream.arguments, self.roles) if kind == STREAMED]
         self.pulses: list[Pulse] = jax.tree.leaves(streamed)
-        self.input_trees = [jax.tree.structure(x) for x in streamed]
+        self.input_trees: list[Any] = [jax.tree.structure(x) for x in streamed]
         examples = tuple(x.example for x, kind in zip(stream.arguments, self.roles) if kind == PER_LANE)
-        self.examples, self.per_lane_tree = jax.tree.flatten(examples)
+        self.examples = jax.tree.leaves(examples)
+        self.per_lane_tree: Any = jax.tree.structure(examples)
         raw = lambda x: jax.random.key_data(x) if is_key(x) else x
         self.per_lane = [jax.eval_shape(raw, x) for x in self.examples if is_numeric(x)]
         self.outputs: list[Output] = jax.tree.leaves(stream.outputs)
-        self.output_tree = jax.tree.structure(stream.outputs)
+        self.output_tree: Any = jax.tree.structure(stream.outputs)
         self.min_length: int = stream.min_length
 
         self.input_records = [Record([_time_first(pulse)]) for pulse in self.pulses]
@@ -60,29 +61,28 @@ class Ports:
             fields += [_time_first(output), jax.ShapeDtypeStruct((output.pulse,), np.bool_)]
         self.output_record = Record(fields)
         self._frame_shapes = [record.fields[0].shape[1:] for record in self.input_records]
-        self._one_array = jax.tree.structure(streamed) == jax.tree.structure([0])
+        self._one_array = len(streamed) == 1 and isinstance(streamed[0], Pulse)
 
     def __str__(self) -> str:
         return f"inputs {self.pulses}, outputs {self.outputs}"
 
     def frames(self, pieces: Sequence[Any]) -> list[np.ndarray | None]:
-        """The arguments of a write as one checked array for each streamed leaf, or None if it gets nothing."""
+        """The arguments of a write as a checked array for each streamed leaf, or None if it gets nothing."""
         if len(pieces) != len(self.input_trees):
-            raise TypeError(
-                f"write takes one piece for each streamed argument: {len(self.input_trees)}, not {len(pieces)}."
-            )
+            count = len(self.input_trees)
+            raise TypeError(f"write takes one piece for each streamed argument: {count}, not {len(pieces)}.")
         if self._one_array:
             return [self._piece(0, pieces[0])]
-        leaves = []
+        leaves: list[Any] = []
         for tree, piece in zip(self.input_trees, pieces):
             leaves += [None] * tree.num_leaves if piece is None else tree.flatten_up_to(piece)
         return [self._piece(i, leaf) for i, leaf in enumerate(leaves)]
 
     def final_lengths(self, written: Sequence[int]) -> list[int]:
-        """The length of each input once it is padded to its `multiple`. Raises if the signal cannot end here."""
+        """Each input's length once padded to its `multiple`. Raises if the signal cannot end here."""
         if written[0] < self.min_length:
             raise ValueError(
-                f"This stream needs at least {self.min_length} frames (its min_length), and has {written[0]}. "
+                f"This stream needs at least {self.min_length} frames (min_length), and has {written[0]}. "
                 "Write more and end it again, or close it."
             )
         padded = lambda frames, pulse: frames + -frames % pulse.multiple

@@ -13,6 +13,7 @@ from jpulse._lanes.arguments import split
 from jpulse._lanes.lanes import Lanes
 from jpulse._lanes.structure import require_fit, shapes_of
 from jpulse._pool.ports import PER_LANE, SHARED, STREAMED, Ports, is_key, is_numeric
+from jpulse._pool.staging import Staging
 from jpulse._types import Chunk
 
 _ADMISSION_SIZES = (2, 32)
@@ -21,8 +22,7 @@ _ADMISSION_SIZES = (2, 32)
 class Programs:
     """Holds the state of all lanes, and donates it to each call. One thread uses it at a time.
 
-    A lane's state is the stream's own, then its `PerLane` values. A turn's input is `uint32[devices, words]`:
-    in each row the lanes of that device's seats, their lengths, then their pulses of each input in turn.
+    A lane's state is the stream's own, then its `PerLane` values.
     """
 
     def __init__(
@@ -37,44 +37,25 @@ class Programs:
         self._stream, self._ports = stream, ports
         mesh = jax.sharding.Mesh(np.array(devices), "lanes") if len(devices) > 1 else None
         self._lanes = Lanes(self._init_lane, self._step_lane, lanes, in_axes=(None, 0, 0), mesh=mesh)
-        self._split = self._lanes.sharding or jax.sharding.SingleDeviceSharding(devices[0])
+        self._split = self._lanes.sharding or jax.sharding.make_single_device_sharding(devices[0])
         self._whole = jax.NamedSharding(mesh, jax.P()) if mesh else self._split
         prepared = stream.prepare(*shared) if shared else ()
         self._shared_layout, _, arrays = split([prepared] if len(shared) == 1 else list(prepared), None)
         self._shared = jax.device_put(arrays, self._whole)
         self._state = jax.jit(self._lanes.init, out_shardings=self._split)()
         self._one = jax.eval_shape(self._init_lane)
-        self._widths = [1, 1, *(record.words for record in ports.input_records)]
+        self._staging = Staging(ports.input_records, len(devices), seat_counts)
+        self._compile(seat_counts, sorted({min(n, lanes) for n in _ADMISSION_SIZES}))
 
-        empty_turns = {n: self.blank(len(devices), n) for n in seat_counts}
-        nobody = {n: self._admission({}, n) for n in sorted({min(n, lanes) for n in _ADMISSION_SIZES})}
-        for packed, sections in empty_turns.values():
-            packed.fill(0)
-            sections[0].fill(-1)
-        # Traced here, where the caller's JAX settings hold, and compiled side by side.
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            start = lambda *job: threads.submit(self._lower(*job).compile)
-            turns = {
-                n: start(self._trace_turn, self._shared, jax.device_put(packed, self._split))
-                for n, (packed, _) in empty_turns.items()
-            }
-            admissions = {n: start(self._trace_admit, *args) for n, args in nobody.items()}
-        self._turns = {n: job.result() for n, job in turns.items()}
-        self._admissions = {n: job.result() for n, job in admissions.items()}
-        # A program's first run loads its kernels, which no stream should wait for.
-        for n, args in nobody.items():
-            self._state, _ = self._admissions[n](self._state, *args)
-        for n, (packed, _) in empty_turns.items():
-            self.turn(packed, n).block_until_ready()
+    def sections(self, seats: int) -> list[np.ndarray]:
+        """Where to put the next batch, which has `seats` on each device."""
+        return self._staging.current(seats)[1]
 
-    def blank(self, devices: int, seats: int) -> tuple[np.ndarray, list[np.ndarray]]:
-        """An uninitialised turn with `seats` on each device, and views of its sections."""
-        packed = np.empty((devices, seats * sum(self._widths)), np.uint32)
-        return packed, self._sections(packed)
-
-    def turn(self, packed: np.ndarray, seats: int) -> jax.Array:
-        """Starts a turn. The result has one output record for each seat."""
-        self._state, records = self._turns[seats](self._state, self._shared, packed)
+    def turn(self, seats: int) -> jax.Array:
+        """Starts the batch in `sections`. The result has one output record for each seat."""
+        self._state, records = self._turns[seats](self._state, self._shared, self._staging.current(seats)[0])
+        self._staging.swap()
+        records.copy_to_host_async()
         return records
 
     def admit(self, arrivals: dict[int, list[np.ndarray]]) -> None:
@@ -118,13 +99,26 @@ class Programs:
     def _lower(self, function: Callable[..., Any], *args: Any) -> Any:
         return jax.jit(function, donate_argnums=0, out_shardings=self._split).lower(self._state_type(), *args)
 
-    def _sections(self, packed: Any) -> list[Any]:
-        """Lanes and lengths as `int32[devices, seats]`, then each input as `uint32[devices, seats, words]`."""
-        seats, sections, start = packed.shape[1] // sum(self._widths), [], 0
-        for width in self._widths:
-            sections.append(packed[:, start : start + seats * width].reshape(len(packed), seats, width))
-            start += seats * width
-        return [*(x[..., 0].view(np.int32) for x in sections[:2]), *sections[2:]]
+    def _compile(self, seat_counts: Sequence[int], admission_sizes: Sequence[int]) -> None:
+        """Traces on this thread, where the caller's JAX settings hold, and compiles side by side."""
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            start = lambda *job: threads.submit(self._lower(*job).compile)
+            turns = {}
+            for n in reversed(seat_counts):
+                packed = jax.ShapeDtypeStruct(
+                    self._staging.current(n)[0].shape, np.uint32, sharding=self._split
+                )
+                turns[n] = start(self._trace_turn, self._shared, packed)
+            admissions = {n: start(self._trace_admit, *self._admission({}, n)) for n in admission_sizes}
+        self._turns = {n: job.result() for n, job in turns.items()}
+        self._admissions = {n: job.result() for n, job in admissions.items()}
+        # A program's first run loads its kernels, which no stream should wait for.
+        for n, admit in self._admissions.items():
+            self._state, _ = admit(self._state, *self._admission({}, n))
+        for n in seat_counts:
+            self._staging.current(n)[0].fill(0)
+            self.sections(n)[0].fill(-1)
+            self.turn(n).block_until_ready()
 
     def _admission(self, arrivals: dict[int, list[np.ndarray]], size: int) -> tuple[np.ndarray, list[Any]]:
         lanes = np.full(size, -1, np.int32)
@@ -162,7 +156,7 @@ class Programs:
         return (state, values), fields
 
     def _trace_turn(self, state: Any, shared: Any, packed: jax.Array) -> tuple[Any, jax.Array]:
-        seats, lengths, *inputs = (x.reshape(-1, *x.shape[2:]) for x in self._sections(packed))
+        seats, lengths, *inputs = (x.reshape(-1, *x.shape[2:]) for x in self._staging.split(packed))
         frames = [record.unpack(x)[0] for record, x in zip(self._ports.input_records, inputs)]
         state, fields = self._lanes.step(state, shared, frames, lengths, seats=seats)
         return state, self._ports.output_record.pack(fields)
