@@ -30,6 +30,7 @@ class Lanes:
         in_axes: the seat axis of each argument after the state, as in `jax.vmap`. None marks an argument that
             all seats share. Leaves other than arrays and floats are static.
         done: `done(state)` says whether one stream has ended and drained.
+        pulse: the frames in a chunk. If given, a concrete `length` outside 0 to `pulse` is refused.
         mesh: spreads the lanes, and each turn's seats, over its devices in equal consecutive blocks.
 
     >>> lanes = Lanes(lambda: jnp.zeros(()), lambda total, x: (total + x, total + x), 4)
@@ -46,10 +47,11 @@ class Lanes:
         *,
         in_axes: Any = 0,
         done: Callable[[Any], Any] | None = None,
+        pulse: int | None = None,
         mesh: Mesh | None = None,
     ) -> None:
         self.n, self.mesh = operator.index(n), mesh
-        self._shards = Shards(mesh)
+        self._shards, self._pulse = Shards(mesh), pulse
         if not callable(init):
             raise TypeError("init must be a function of no arguments, such as `lambda: op.init(x)`.")
         if self.n < 1:
@@ -105,6 +107,8 @@ class Lanes:
         keywords |= {
             name: lane_ids.as_array(x) for name, x in keywords.items() if type(x) in (int, list, tuple)
         }
+        if self._pulse is not None and "length" in keywords:
+            _require_lengths(lane_ids.as_array(keywords["length"]), self._pulse)
         keyword_axes = jax.tree.map(lambda x: 0 if np.ndim(x) else None, keywords)
         layout, rows, shared = split((args, keywords), (self._in_axes, keyword_axes))
         expected = count if seats is None else len(seats)
@@ -218,3 +222,9 @@ class Lanes:
             return jax.tree.map(put, state, values)
 
         return self._shards.run(block, state, (ids, values))
+
+
+def _require_lengths(length: Any, pulse: int) -> None:
+    """The step sees each seat's length traced, so only here can a concrete one be checked."""
+    if isinstance(length, np.ndarray) and (wrong := length[(length < 0) | (length > pulse)]).size:
+        raise ValueError(f"length must be from 0 to the pulse of {pulse} frames, not {wrong[0]}.")

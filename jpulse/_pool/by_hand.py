@@ -27,8 +27,7 @@ class HandStream:
     min_length: int
 
     def __repr__(self) -> str:
-        pulses = jax.tree.leaves([x for x in self.arguments if role(x) == STREAMED])
-        return f"HandStream({', '.join(map(repr, pulses))} -> {self.outputs})"
+        return f"HandStream({', '.join(map(repr, _pulses(self.arguments)))} -> {self.outputs})"
 
     def prepare(self, *shared: Any) -> Any:
         """The shared arguments as they are: a step written by hand does its own preparing."""
@@ -37,7 +36,8 @@ class HandStream:
     def lanes(self, n: int, **options: Any) -> Lanes:
         """`n` lanes of this stream."""
         in_axes = tuple(None if role(x) == SHARED else 0 for x in self.arguments)
-        return Lanes(self.init, self.step, n, in_axes=in_axes, done=self.done, **options)
+        pulse = _pulses(self.arguments)[0].frames
+        return Lanes(self.init, self.step, n, in_axes=in_axes, done=self.done, pulse=pulse, **options)
 
 
 def from_step(
@@ -72,7 +72,7 @@ def from_step(
     >>> print(out.data, out.valid, stream.done(state))
     [1. 2. 0.] [ True  True False] True
     """
-    streamed = jax.tree.leaves([x for x in args if role(x) == STREAMED])
+    streamed = _pulses(args)
     if not streamed or not all(isinstance(leaf, Pulse) for leaf in streamed):
         raise ValueError(
             "from_step: at least one argument must be a Pulse, or a pytree of nothing but Pulses."
@@ -93,6 +93,10 @@ def from_step(
         ending = _Ending(init, step, args, outputs)
         init, step, done = ending.init, ending.step, ending.done
     return HandStream(init, step, done, args, tree.unflatten(outputs), operator.index(min_length))
+
+
+def _pulses(arguments: tuple[Any, ...]) -> list[Any]:
+    return jax.tree.leaves([x for x in arguments if role(x) == STREAMED])
 
 
 def _example(argument: Any) -> Any:
@@ -127,7 +131,7 @@ class _Ending:
 
     def __init__(self, init: Any, step: Any, arguments: tuple[Any, ...], outputs: list[Output]) -> None:
         self._init, self._step, self._arguments, self._outputs = init, step, arguments, outputs
-        self._pulse = jax.tree.leaves([x for x in arguments if role(x) == STREAMED])[0].frames
+        self._pulse = _pulses(arguments)[0].frames
 
     def init(self) -> Any:
         delays = [output.delay for output in self._outputs]

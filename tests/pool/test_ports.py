@@ -105,6 +105,8 @@ def test_lanes_of_a_described_step_end_separately():
         assert not np.asarray(out.data)[~np.asarray(out.valid)].any()
     assert valid == [[[], [], []], [[1], [1], []], [[], [2], []]]
     assert done == [[False, False, False], [False, False, True], [True, False, True]]
+    with pytest.raises(ValueError, match="pulse of 2 frames, not 3"):
+        lanes.step(state, x, length=[2, 3, 0])
 
 
 @pytest.mark.parametrize(
