@@ -48,12 +48,18 @@ class _Job:
         while self.buffered < pulse and not self.ended:
             block = next(self.blocks, None)
             if block is None:
-                self.handle.end()
-                self.ended = True
+                self._end()
             else:
                 self.handle.write(block)
                 self.buffered += len(block)
         self.buffered -= pulse
+
+    def _end(self) -> None:
+        try:
+            self.handle.end()
+        except ValueError as error:
+            raise audio.BadFile(f"{self.recording.path} is too short for the model. {error}") from error
+        self.ended = True
 
 
 def run(options: argparse.Namespace, load: Callable[[], Model]) -> int:

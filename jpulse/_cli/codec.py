@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
             audio.writer(options.output, mimi.SAMPLE_RATE) as write,
         ):
             params = mimi.load() if options.model is None else mimi.load(options.model)
-            pool = _warm_pool(params, options.codebooks)
+            pool = _pool(params, options.codebooks)
             opening, samples, start = [], 0, time.perf_counter()
             with report.progress(recording.seconds, "s", options.progress) as bar:
                 for frame, stages in _stream(pool, recording.blocks(mimi.SAMPLE_RATE)):
@@ -51,17 +51,13 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _warm_pool(params: mimi.Params, codebooks: int) -> Any:
-    """A pool that has already compiled its step, which the real-time factor should not count."""
-
+def _pool(params: mimi.Params, codebooks: int) -> Any:
     def codec(params: mimi.Params, audio: jax.Array) -> _Stages:
         latents = mimi.latents(params, audio)
         codes = mimi.quantize(params, latents, codebooks)
         return _Stages(latents, codes, mimi.decode(params, codes))
 
-    pool = jpulse.Pool(jpulse.pulsify(codec, params, jpulse.Pulse((mimi.FRAME,))), params, lanes=1)
-    list(_stream(pool, [np.zeros(mimi.FRAME + 1, np.float32)]))
-    return pool
+    return jpulse.Pool(jpulse.pulsify(codec, params, jpulse.Pulse((mimi.FRAME,))), params, lanes=1)
 
 
 def _stream(pool: Any, blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, _Stages]]:

@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         batch.add_argument("--json", action="store_true", help="print one line of JSON for each file")
         batch.add_argument(
-            "--lanes", type=_within(int, 1, 4096), default=16, help="files that run at once (default: 16)"
+            "--lanes", type=_within(int, 1, 512), default=16, help="files that run at once (default: 16)"
         )
     return parser
 
