@@ -54,17 +54,20 @@ def test_a_donated_input_is_overwritten(case):
     np.testing.assert_allclose(y, case.expected(*inputs), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("shapes", [[(1027, 515), (515,)], [(1027, 1), (1027, 515)]], ids=str)
+@pytest.mark.parametrize("broadcast", ["left", "right"])
 @pytest.mark.parametrize("case", BINARY, ids=name_of)
-def test_a_broadcast_gradient_needs_no_full_size_temporary(case, shapes):
+def test_a_broadcast_gradient_needs_no_full_size_temporary(case, broadcast):
+    # On a GPU, XLA does not bother to fuse the two gradients of an array of a few megabytes.
+    m, n = (301, 203) if jax.default_backend() == "cpu" else (4099, 2051)
+    shapes = [(m, 1), (m, n)] if broadcast == "left" else [(m, n), (n,)]
     operands = case.inputs(0, shapes)
-    weights = np.random.default_rng(0).normal(size=(1027, 515)).astype(np.float32)
+    weights = np.random.default_rng(0).normal(size=(m, n)).astype(np.float32)
     backward = jax.jit(lambda weights, *operands: jax.vjp(case.op, *operands)[1](weights))
     compiled = backward.lower(weights, *operands).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < weights.nbytes / 8
     for i, gradient in enumerate(compiled(weights, *operands)):
         expected = sum_to(finite_difference(case.expected, operands, i) * weights, shapes[i])
-        np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-3)
+        np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-5 * m)
 
 
 def test_a_large_broadcast_has_forward_and_second_derivatives():
