@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _PIECES = 16
@@ -14,30 +15,29 @@ _LARGE = 2**14
 Shape = tuple[int, ...]
 
 
-def chain_rule(derivative: Callable, saved: Sequence[Array], tangent: Array, shape: Shape) -> Array:
-    """`derivative(*saved) * tangent`, broadcast to `shape`.
+def chain_rule(df: Callable, saved: Sequence[Array], tangent: Array, shape: Shape, dtype: np.dtype) -> Array:
+    """`df(*saved) * tangent`, with the given shape and dtype.
 
-    Its transpose is a product and then a sum. XLA fuses the two on a GPU, but on the CPU only if the
-    derivative needs no arithmetic. There the product is joined from pieces that share one tangent,
-    which transposes to adding up the pieces in one fused pass.
+    Its transpose is a product and then a sum. XLA fuses the two on a GPU, but on the CPU only if `df`
+    needs no arithmetic. There the product is joined from pieces that share one tangent, which
+    transposes to adding up the pieces in one fused pass.
     """
-    slope = jnp.asarray(derivative(*saved))
-    whole = lambda tangent: _times(slope, tangent, shape)
+    slope = df(*saved)
+    whole = lambda tangent: _times(slope, jnp.broadcast_to(tangent, shape), dtype)
     size = math.prod(shape)
     small = jax.export.is_symbolic_dim(size) or size < max(_LARGE, 2 * tangent.size)
     if small or slope.ndim == 0 or any(slope is x for x in saved):
         return whole(tangent)
-    return lax.platform_dependent(
-        tangent, cpu=lambda t: _in_pieces(derivative, saved, t, shape), default=whole
-    )
+    in_pieces = lambda tangent: _in_pieces(df, saved, tangent, shape, dtype)
+    return lax.platform_dependent(tangent, cpu=in_pieces, default=whole)
 
 
-def _times(slope: Array, tangent: Array, shape: Shape) -> Array:
-    tangent = jnp.broadcast_to(tangent, shape)
-    return jnp.where(slope, tangent, 0) if slope.dtype == bool else slope.astype(tangent.dtype) * tangent
+def _times(slope: Array, tangent: Array, dtype: np.dtype) -> Array:
+    product = jnp.where(slope, tangent, 0) if slope.dtype == bool else slope.astype(tangent.dtype) * tangent
+    return product.astype(dtype)
 
 
-def _in_pieces(derivative: Callable, saved: Sequence[Array], tangent: Array, shape: Shape) -> Array:
+def _in_pieces(df: Callable, saved: Sequence[Array], tangent: Array, shape: Shape, dtype: np.dtype) -> Array:
     tangent, *saved = (lax.broadcast_to_rank(x, len(shape)) for x in (tangent, *saved))
     axis = max(range(len(shape)), key=lambda axis: shape[axis] // tangent.shape[axis])
     count = min(_PIECES, shape[axis])
@@ -47,7 +47,7 @@ def _in_pieces(derivative: Callable, saved: Sequence[Array], tangent: Array, sha
     def piece(start: int, tangent: Array) -> Array:
         stop = start + tangent.shape[axis]
         parts = [x if x.shape[axis] == 1 else lax.slice_in_dim(x, start, stop, axis=axis) for x in saved]
-        return _times(jnp.asarray(derivative(*parts)), tangent, tangent.shape)
+        return _times(df(*parts), tangent, dtype)
 
     # The barrier keeps XLA from taking the fused pass apart to serve the sum that follows it.
     shared = lax.optimization_barrier(spread(width))

@@ -70,16 +70,15 @@ def _define(f: Op, derivatives: Sequence[Derivative], saves: Saves) -> Op:
         # Without the checkpoint JAX would keep the derivative, a new array, in place of what it is made from.
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def push(arguments: Sequence[jax.Array], y: jax.Array, moving: dict[int, jax.Array]) -> jax.Array:
-            wide = _widened(arguments, y.dtype)
-            saved = {"nothing": [], "output": _widened([y], y.dtype), "input": wide[:arity]}[saves]
+            saved = {"nothing": [], "output": [y], "input": arguments[:arity]}[saves]
             terms = []
             for i, tangent in zip(moving, _widened(list(moving.values()), y.dtype)):
                 if i < arity:
-                    df = _as_function(derivatives[i])
-                    terms.append(chain_rule(df, [*saved, *wide[arity:]], tangent, y.shape))
+                    df = functools.partial(_slope, derivatives[i], y.dtype)
+                    terms.append(chain_rule(df, [*saved, *arguments[arity:]], tangent, y.shape, y.dtype))
                 else:
-                    terms.append(_partial_jvp(f, wide, i, tangent))
-            return functools.reduce(jnp.add, terms).astype(y.dtype)
+                    terms.append(_partial_jvp(f, _widened(arguments, y.dtype), i, tangent).astype(y.dtype))
+            return functools.reduce(jnp.add, terms)
 
         return y, push(arguments, y, moving) if moving else jnp.zeros_like(y)
 
@@ -112,8 +111,8 @@ def _widened(arrays: Sequence[jax.Array], dtype: np.dtype) -> list[jax.Array]:
     return [jnp.asarray(x, np.float64 if dtype == np.float64 else np.float32) for x in arrays]
 
 
-def _as_function(df: Derivative) -> Callable[..., ArrayLike]:
-    return df if callable(df) else lambda *_: df
+def _slope(df: Derivative, dtype: np.dtype, *saved: jax.Array) -> jax.Array:
+    return jnp.asarray(df(*_widened(saved, dtype)) if callable(df) else df)
 
 
 def _partial_jvp(f: Op, arguments: Sequence[jax.Array], i: int, tangent: jax.Array) -> jax.Array:

@@ -70,6 +70,13 @@ def test_a_broadcast_gradient_needs_no_full_size_temporary(case, broadcast):
         np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-5 * m)
 
 
+@pytest.mark.parametrize("op", [pointwise.mul, pointwise.maximum])
+def test_a_sixteen_bit_broadcast_gradient_needs_none_either(op):
+    a, b = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((4096, 2048), (2048,)))
+    compiled = jax.jit(lambda weights, a, b: jax.vjp(op, a, b)[1](weights)).lower(a, a, b).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * a.size / 4
+
+
 def test_a_large_broadcast_has_forward_and_second_derivatives():
     a = np.random.default_rng(0).normal(size=(2, 131, 130)).astype(np.float32)
     loss = lambda b, a: pointwise.huber_error(a, b, 1.0).sum()
