@@ -57,6 +57,15 @@ def test_a_sixteen_bit_stream():
     np.testing.assert_array_equal(np.float64(y), np.float64(x) @ np.float64(w))
 
 
+@pytest.mark.parametrize(("spec", "shape"), [("ti,io->to", (20, 5)), ("ti,ti->t", (1, 20))])
+def test_a_signal_of_one_frame(spec, shape):
+    """At this length a matrix is a vector, and time cannot be told from a mode that broadcasts."""
+    rng = np.random.default_rng(0)
+    w, x = values(rng, shape), values(rng, (1, 20))
+    stream = jpulse.pulsify(lambda w, x: tensor.contract(spec, x, w), w, jpulse.Pulse((1, 20)))
+    np.testing.assert_allclose(stream.run(w, x), np.einsum(spec, x, w), rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("op", ["sum", "product", "max"])
 def test_a_fold_over_time_is_refused(op):
     with pytest.raises(jpulse.NotStreamable):
