@@ -1,8 +1,8 @@
 """RingGemm, Delay and gather: the kernel, its XLA twin and the memory floor, on small and large data.
 
-Each row is a donated, vmapped public step with lanes at different positions. `device` is the sum of the step's
-GPU kernels, from CUPTI, and `wall` is the time per call from Python, which hides a small step. The floor is the
-bytes that must move over the bandwidth of a plain copy in the same run.
+Each row is a donated, vmapped public step with lanes at different positions. `device` is the sum of the
+step's GPU kernels, from CUPTI. `wall` is the time per call from Python, which hides a small step. The floor
+is the bytes that must move over the bandwidth of a plain copy in the same run.
 """
 
 import concurrent.futures
@@ -142,7 +142,7 @@ CASES = [
     ),
     Delay("bfloat16", 16, 512, 100),
     Delay("float32", 14, 80, 70),
-    Delay("float16", 1, 256, 32),
+    Delay("float16", 1, 256, 9),
     Delay("bfloat16", 2, 128, 0, 128),
     Gather("float32", 1024),
     Gather("bfloat16", 512),

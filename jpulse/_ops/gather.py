@@ -1,5 +1,6 @@
 """Looks rows up in a table."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jpulse import _marks
 from jpulse._ops import checks
 from jpulse._types import array_type
 from jpulse.pallas.gather import GATHER
@@ -43,7 +45,20 @@ def gather(
     if not size or not data.size or not indices.size:
         filler = jnp.zeros((*data.shape[:axis], 1, *data.shape[axis + 1 :]), data.dtype)
         return jnp.take(filler, jnp.ones_like(indices), axis)
-    return GATHER(data, (indices,), implementation=implementation, axis=axis)[1]
+    if implementation is None and _marks.converting.value is not None:
+        implementation = _marks.converting.value.implementation
+    return _marks.call(Lookup(axis, implementation), data, indices)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup(_marks.Marked):
+    """`gather` on checked arguments."""
+
+    axis: int
+    implementation: Implementation
+
+    def __call__(self, *arrays: jax.Array) -> jax.Array:
+        return GATHER(arrays[0], arrays[1:], implementation=self.implementation, axis=self.axis)[1]
 
 
 def _as_int32(indices: Any, size: int) -> jax.Array:

@@ -40,11 +40,12 @@ def twin(
         first, skip = divmod(-lag, pulse)
         count = -(-(skip + frames) // pulse)
         slot = (head[:, None] + (slots + first) + jnp.arange(count, dtype=head.dtype)[None]) % slots
-        chunks = ring.at[lanes[:, None], slot].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        chunks = ring.at[lanes[:, None], slot].get(mode="clip", wrap_negative_indices=False)
         joined = lax.collapse(jnp.moveaxis(chunks, 1, 1 + axis), 1 + axis, 3 + axis)
         return lax.slice_in_dim(joined, skip, skip + frames, axis=1 + axis)
 
-    return ring, jnp.stack([window(lag) for lag in lags], 1)
+    y = jnp.stack([window(lag) for lag in lags], 1)
+    return ring, jnp.where(jnp.expand_dims(lanes >= 0, range(1, y.ndim)), y, jnp.zeros_like(y))
 
 
 def pallas(

@@ -3,6 +3,7 @@
 The left operand has a multiple of 64 rows, and the right one a multiple of 8 columns.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,9 +11,6 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jpulse.pallas import threads
-
-# The product of the leading terms, and if there are more terms, the sum of the small products.
-Sums = list[jax.Array]
 
 _LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
 _RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
@@ -58,30 +56,36 @@ def load_right(ref: Any) -> jax.Array:
     return threads.load(ref.transpose((1, 0)), _RIGHT)
 
 
-def zeros(shape: tuple[int, int], terms: int) -> Sums:
-    """Empty sums."""
-    return [threads.zeros(shape, jnp.float32, _SUM) for _ in range(min(terms, 2))]
+def zeros(shape: tuple[int, int]) -> jax.Array:
+    """Zeros in the layout of a product."""
+    return threads.zeros(shape, jnp.float32, _SUM)
 
 
-def accumulate(sums: Sums, left: list[jax.Array], right: list[jax.Array], interpret: bool) -> Sums:
-    """Adds `left @ right`, leaving out the products of terms that are below the precision of the last."""
-    sums = list(sums)
-    for i, a in enumerate(left):
-        for j, b in enumerate(right[: len(left) - i]):
-            k = min(i + j, 1)
-            if interpret:  # The interpreter has no rule for mma.
-                sums[k] += jnp.dot(a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")
-            else:
-                sums[k] = plgpu.mma(sums[k], a, b)
-    return sums
+def product(operands: Iterable[tuple[list[jax.Array], list[jax.Array]]], interpret: bool) -> jax.Array:
+    """The float32 sum of `left @ right` over pairs of operands, each a list of terms.
+
+    Products below the precision of the last term are left out. The other small ones are summed apart.
+    """
+    sums: dict[bool, jax.Array] = {}
+    for left, right in operands:
+        for i, a in enumerate(left):
+            for j, b in enumerate(right[: len(left) - i]):
+                small = i + j > 0
+                so_far = sums[small] if small in sums else zeros((a.shape[0], b.shape[1]))
+                sums[small] = _multiply_add(so_far, a, b, interpret)
+    total = sums[False]
+    # An infinite element has NaN for its small terms.
+    return jnp.where(jnp.abs(total) < jnp.inf, total + sums[True], total) if True in sums else total
 
 
-def store_transposed(ref: Any, sums: Sums) -> None:
-    """Rounds the total once, and stores its transpose in shared memory."""
-    total = sums[0]
-    if len(sums) > 1:
-        # An infinite element has NaN for its small terms.
-        total = jnp.where(jnp.abs(total) < jnp.inf, total + sums[1], total)
+def _multiply_add(total: jax.Array, a: jax.Array, b: jax.Array, interpret: bool) -> jax.Array:
+    if interpret:  # The interpreter has no rule for mma.
+        return total + jnp.dot(a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")
+    return plgpu.mma(total, a, b)
+
+
+def store_transposed(ref: Any, total: jax.Array) -> None:
+    """Rounds a product, and stores its transpose in shared memory."""
     if ref.dtype == jnp.float32:
         total = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
     threads.store(ref.transpose((1, 0)), total.astype(ref.dtype))

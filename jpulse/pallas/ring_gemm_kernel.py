@@ -1,15 +1,15 @@
 """The ring GEMM kernel: one block for each seat and channel.
 
-The ring streams through shared memory in panels, as it lies, and is the wide side of the matrix unit. The small
-operand (`a` if the ring is contracted, else the result) is turned to match on its way through shared memory,
-one element per thread, since neither its rows nor the turn are aligned. The new slot goes to the ring and is
-patched into the panels that have already left it.
+The ring streams through shared memory in panels, as it lies, and is the wide side of the matrix unit. The
+small operand (`a` if the ring is contracted, else the result) is turned to match on its way through shared
+memory, one element per thread, since neither its rows nor the turn are aligned. The new slot goes to the ring
+and is patched into the panels that have already left it.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,9 +19,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jpulse.pallas import matrix_unit, threads
-from jpulse.pallas.ring_gemm_plan import MARGIN, PANEL, Plan
+from jpulse.pallas.ring_gemm_plan import MARGIN, TILE, Plan, round_up
 
 _PIECES_AT_ONCE = 8
+_COLUMNS_AT_ONCE = 32  # Bounds the registers that the terms of a float32 tile take.
 
 # A part of a matrix, as its rows, its columns and the values there.
 Piece = tuple[Any, Any, jax.Array]
@@ -108,14 +109,17 @@ class _Block:
 
     def _contract_frames(self, out: Any) -> None:
         plan = self.plan
-        self._zero_a(MARGIN + plan.window, -plan.window % PANEL)
+        self._zero_a(MARGIN + plan.window, -plan.window % plan.panel)
+        shape = plan.padded_width, plan.padded_rows
 
-        def add(start: jax.Array, panel: Any, sums: matrix_unit.Sums) -> matrix_unit.Sums:
+        def add(start: jax.Array, panel: Any, total: jax.Array) -> jax.Array:
             left = matrix_unit.load_left(panel, plan.terms, transpose=True, interpret=self.interpret)
-            return matrix_unit.accumulate(sums, left, self._right(MARGIN + start, PANEL), self.interpret)
+            right = self._right(MARGIN + start, plan.panel)
+            # The matrix unit truncates its sums, so a long one would drift.
+            return total + matrix_unit.product([(left, right)], self.interpret)
 
-        sums = self._over_panels(add, matrix_unit.zeros((plan.padded_width, plan.padded_rows), plan.terms))
-        matrix_unit.store_transposed(self.y.at[:, pl.ds(0, plan.padded_width)], sums)
+        total = self._over_panels(add, matrix_unit.zeros(shape))
+        matrix_unit.store_transposed(self.y.at[:, pl.ds(0, plan.padded_width)], total)
         plgpu.commit_smem()
         self._emit(out, _read(self.y.at[pl.ds(0, plan.rows), pl.ds(0, plan.width)]))
 
@@ -123,11 +127,18 @@ class _Block:
         plan = self.plan
         self._zero_a(plan.width, plan.padded_width - plan.width)
 
+        def operands(tile: Any) -> Iterator[tuple[list[jax.Array], list[jax.Array]]]:
+            for first in range(0, plan.padded_width, _COLUMNS_AT_ONCE):
+                size = min(_COLUMNS_AT_ONCE, plan.padded_width - first)
+                part = tile.at[:, pl.ds(first, size)]
+                left = matrix_unit.load_left(part, plan.terms, transpose=False, interpret=self.interpret)
+                yield left, self._right(first, size)
+
         def score(start: jax.Array, panel: Any, _: None) -> None:
-            left = matrix_unit.load_left(panel, plan.terms, transpose=False, interpret=self.interpret)
-            sums = matrix_unit.zeros((PANEL, plan.padded_rows), plan.terms)
-            sums = matrix_unit.accumulate(sums, left, self._right(0, plan.padded_width), self.interpret)
-            matrix_unit.store_transposed(self.y.at[:, pl.ds(start, PANEL)], sums)
+            # Rows past a short window hold anything, and only reach columns that are never read.
+            for row in sorted({0, panel.shape[0] - TILE}):
+                scores = matrix_unit.product(operands(panel.at[pl.ds(row, TILE)]), self.interpret)
+                matrix_unit.store_transposed(self.y.at[:, pl.ds(start + row, TILE)], scores)
 
         self._over_panels(score, None)
         # The first columns again after the last, for the piece that crosses the end of the ring.
@@ -148,7 +159,7 @@ class _Block:
         plan, stages = self.plan, self.panels.shape[0]
 
         def step(panel: jax.Array, carry: Any) -> Any:
-            start, stage = panel * PANEL, threads.divide(panel, stages)[1]
+            start, stage = self._start(panel), threads.divide(panel, stages)[1]
             plgpu.barrier_wait(self.arrived.at[stage])
             self._patch(stage, start)
             carry = use(start, self.panels.at[stage, :, pl.ds(0, plan.padded_width)], carry)
@@ -163,14 +174,24 @@ class _Block:
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(plan.panels), step, carry)
 
+    def _start(self, panel: Any) -> jax.Array:
+        """A panel's first frame. Where frames are not summed, the last panel overlaps the one before."""
+        plan = self.plan
+        start = jnp.int32(plan.panel) * panel
+        return start if plan.contracted else jnp.minimum(start, round_up(plan.window, 8) - plan.panel)
+
     def _fetch(self, panel: Any, stage: Any) -> None:
         """Starts a panel's copy. The copy engine gives zeros past the ring's last frame and last column."""
         zero = self.new * 0  # Pallas refuses a slice that it can see to be out of bounds.
-        part = self.ring.at[pl.ds(zero + panel * PANEL, PANEL), pl.ds(zero, self.panels.shape[-1])]
-        plgpu.copy_gmem_to_smem(part, self.panels.at[stage], self.arrived.at[stage])
+        frames, columns = self.plan.panel, self.panels.shape[-1]
+        part = self.ring.at[pl.ds(zero + self._start(panel), frames), pl.ds(zero, columns)]
+        plgpu.copy_gmem_to_smem(part, self.panels.at[stage, pl.ds(0, frames)], self.arrived.at[stage])
 
     def _patch(self, stage: jax.Array, start: jax.Array) -> None:
-        first, stop = jnp.maximum(self.new, start), jnp.minimum(self.new + self.plan.frames, start + PANEL)
+        first, stop = (
+            jnp.maximum(self.new, start),
+            jnp.minimum(self.new + self.plan.frames, start + self.plan.panel),
+        )
 
         def patch(frame: jax.Array, _: None) -> None:
             row = self.panels.at[stage, pl.ds(frame - start, 1)]

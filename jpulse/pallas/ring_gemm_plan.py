@@ -6,10 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-PANEL = 64  # Frames of the ring in one copy and one product: the four warps' 16 rows each.
+TILE = 64  # Rows of the matrix unit's wide side: 16 for each warp.
 MARGIN = 32  # The widest piece that crosses the end of the ring.
 
-_BYTES_IN_FLIGHT = 32 * 1024
+_STAGES = 2  # More panels in flight leave room for fewer blocks, which is slower.
+_PANEL_BYTES = 24 * 1024
 _SHARED_MEMORY = 220 * 1024
 _WIDEST = 192  # The copy engine takes 256 columns, padding included.
 _MOST_ROWS = 64
@@ -18,7 +19,8 @@ _LARGEST_SLOT = 8192  # Elements, all of which pass through registers at once.
 _TERMS = {None: 2, "default": 2, "bfloat16": 2, "high": 2, "tensorfloat32": 2, "highest": 3, "float32": 3}
 
 
-def _round_up(n: int, multiple: int) -> int:
+def round_up(n: int, multiple: int) -> int:
+    """The least multiple that is at least `n`."""
     return -(-n // multiple) * multiple
 
 
@@ -53,36 +55,47 @@ class Plan:
         return jnp.dtype(jnp.bfloat16) if self.dtype == jnp.float32 else self.dtype
 
     @property
+    def panel(self) -> int:
+        """Frames of the ring in one copy. Those past its end cost as much as any, so they are kept few."""
+        if not self.contracted:
+            return round_up(self.window, 8) if self.window <= 2 * TILE else TILE
+        most = _PANEL_BYTES // (self.padded_width * self.dtype.itemsize)
+        sizes = range(16, min(most, 96) + 1, 16)
+        # A panel costs about as much as eight more frames.
+        return min(sizes, key=lambda size: -(-self.window // size) * (size + 8))
+
+    @property
     def panels(self) -> int:
-        """Panels in the window. The last is padded with zeros."""
-        return -(-self.window // PANEL)
+        """Panels in the window."""
+        return -(-self.window // self.panel)
 
     @property
     def padded_width(self) -> int:
         """The width as the matrix unit wants it."""
-        return _round_up(self.width, PANEL if self.contracted else 16)
+        return round_up(self.width, TILE if self.contracted else 16)
 
     @property
     def padded_rows(self) -> int:
         """The rows of `a` as the matrix unit wants them."""
-        return _round_up(self.rows, 8)
+        return round_up(self.rows, 8)
 
     def shared_memory(self) -> dict[str, tuple[tuple[int, ...], Any]]:
         """The shape and dtype of each buffer.
 
         Rows are an odd multiple of 16 bytes long, so that eight of them fall in different banks.
         """
-        skewed = lambda columns, dtype: _round_up(columns, 32 // dtype.itemsize) + 16 // dtype.itemsize
-        panel = (PANEL, skewed(self.padded_width, self.dtype))
-        stages = min(
-            self.panels, max(2, _BYTES_IN_FLIGHT // (PANEL * self.padded_width * self.dtype.itemsize))
-        )
+        skewed = lambda columns, dtype: round_up(columns, 32 // dtype.itemsize) + 16 // dtype.itemsize
         if self.contracted:
-            a_columns, y_columns = MARGIN + self.window + PANEL, self.padded_width
+            frames, y_columns = self.panel, self.padded_width
+            a_columns = MARGIN + max(self.panels * self.panel, self.window + MARGIN)
         else:
-            a_columns, y_columns = self.width + 16, max(self.panels * PANEL, self.window + MARGIN)
+            frames, y_columns = max(self.panel, TILE), max(self.window + MARGIN, TILE)
+            a_columns = self.padded_width
         return {
-            "panels": ((stages, *panel), self.dtype),
+            "panels": (
+                (min(self.panels, _STAGES), frames, skewed(self.padded_width, self.dtype)),
+                self.dtype,
+            ),
             "slot": ((self.frames, self.width), self.dtype),
             "a": ((self.terms, self.padded_rows, skewed(a_columns, self.term_dtype)), self.term_dtype),
             "y": ((self.padded_rows, skewed(y_columns, self.dtype)), self.dtype),

@@ -76,6 +76,7 @@ both_rings = pytest.mark.parametrize("contracted", [False, True], ids=["rows", "
         (5, 83, 3, 128, F32),
         (1, 63, 1, 40, F32, None),
         (1, 1, 1, 8, BF16),
+        (1, 7, 3, 24, F16),
         (20, 7, 40, 64, BF16),
     ],
     ids=str,
