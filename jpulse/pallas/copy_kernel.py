@@ -1,7 +1,7 @@
 """One launch that copies many runs of elements whose addresses are found on the device.
 
-A run is cut into tiles of one load per thread. The last tile overlaps the one before instead of being masked,
-so any length and alignment will do. A block has several tiles in flight, from one run or from many.
+A run is cut into tiles, each a few loads for every thread. The last tile overlaps the one before, so any
+length and alignment will do. A block has several tiles in flight, from one run or from many.
 """
 
 import dataclasses
@@ -19,9 +19,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jpulse.pallas import threads
 
 _THREADS = threads.WARPS * threads.LANES
-_WIDEST_LOAD = 16  # Bytes.
-_BYTES_PER_THREAD = 64
-_MOST_TILES_PER_BLOCK = 16
+_TILE_BYTES = 2048  # Enough to pay for finding a tile's addresses, which every warp does.
+_BLOCK_BYTES = 8192
+_LOADS_IN_FLIGHT = 24
 _ENOUGH_BLOCKS = 1024  # A small copy is spread thin, so that every multiprocessor has a share.
 
 
@@ -72,21 +72,25 @@ def copy(
 
 def _plan(runs: Runs, dtype: Any) -> tuple[int, Callable[[Any, jax.Array], None]]:
     """How many blocks `runs` needs, and the work of one."""
-    vector, size = _tile(runs, dtype.itemsize)
-    layout = threads.layout((size,), (max(size // threads.WARPS, vector),), vector)
+    vector, unit = _load_size(runs, dtype.itemsize)
+    layout = threads.layout((unit,), (max(unit // threads.WARPS, vector),), vector)
+    units = pl.cdiv(runs.length, unit)
+    loads = pl.cdiv(units, pl.cdiv(units * unit * dtype.itemsize, _TILE_BYTES))
+    size = min(loads * unit, runs.length)
     grid = (*runs.grid, pl.cdiv(runs.length, size))
     tiles = math.prod(grid)
-    depth = min(_BYTES_PER_THREAD // (vector * dtype.itemsize), _MOST_TILES_PER_BLOCK)
+    depth = min(_BLOCK_BYTES // (size * dtype.itemsize), _LOADS_IN_FLIGHT // loads)
     depth = min(depth, pl.cdiv(tiles, _ENOUGH_BLOCKS))
 
-    def find(refs: Any, tile: jax.Array) -> tuple[Any, Any, jax.Array]:
+    def find(refs: Any, tile: jax.Array) -> list[tuple[Any, Any, jax.Array]]:
         *point, part = _unravel(jnp.minimum(tile, tiles - 1), grid)
         source, target, live = runs.locate(refs, *point)
-        span = pl.ds(jnp.minimum(part * size, runs.length - size), size)
-        return source.at[span], target.at[span], live
+        start = jnp.minimum(part * size, runs.length - size)
+        spans = [pl.ds(start + span.start, span.size) for span in threads.spans(size, unit)]
+        return [(source.at[span], target.at[span], live) for span in spans]
 
     def serve(refs: Any, block: jax.Array) -> None:
-        found = [find(refs, block * depth + i) for i in range(depth)]
+        found = [piece for i in range(depth) for piece in find(refs, block * depth + i)]
         values = [threads.load(source, layout) for source, _, _ in found]
         for (_, target, live), value in zip(found, values):
             if runs.fill is None:
@@ -97,15 +101,13 @@ def _plan(runs: Runs, dtype: Any) -> tuple[int, Callable[[Any, jax.Array], None]
     return pl.cdiv(tiles, depth), serve
 
 
-def _tile(runs: Runs, itemsize: int) -> tuple[int, int]:
-    """Elements per thread and per tile: the widest load that does not copy much of a run twice."""
-    vector = math.gcd(runs.alignment, _WIDEST_LOAD // itemsize)
-    while vector > 1:
-        size = vector * _THREADS
-        if size <= runs.length and -runs.length % size <= runs.length // 3:
-            return vector, size
+def _load_size(runs: Runs, itemsize: int) -> tuple[int, int]:
+    """Elements per thread and per block in one load: the widest that copies little of a run twice."""
+    vector = math.gcd(runs.alignment, threads.WIDEST_LOAD // itemsize)
+    while vector > 1 and -runs.length % (vector * _THREADS) > runs.length // 8:
         vector //= 2
-    return 1, min(_THREADS, threads.power_of_two_within(runs.length))
+    unit = min(vector * _THREADS, threads.power_of_two_within(runs.length))
+    return max(unit // _THREADS, 1), unit
 
 
 def _unravel(index: jax.Array, shape: Sequence[int]) -> list[jax.Array]:

@@ -32,7 +32,7 @@ def twin(
     """The op in plain JAX."""
     head, x = rows
     slots, pulse = ring.shape[1], x.shape[1 + axis]
-    ring = ring.at[lanes, head].set(x, mode="drop", wrap_negative_indices=False)
+    ring = ring.at[lanes, head].set(x, mode="drop", unique_indices=True, wrap_negative_indices=False)
     # Without this, XLA repeats a single seat's write inside the read, on a copy of the ring.
     ring = lax.optimization_barrier(ring)
 

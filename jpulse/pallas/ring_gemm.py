@@ -30,7 +30,7 @@ def twin(
     channels = (slice(None),) * (ring.ndim - 3)
     # Index arrays that a slice separates put their axes first.
     update = jnp.moveaxis(slot, -2, 1)
-    ring = ring.at[lanes[:, None], *channels, new].set(update, mode="drop", **present)
+    ring = ring.at[lanes[:, None], *channels, new].set(update, mode="drop", unique_indices=True, **present)
     # Without this, XLA repeats a single seat's write inside the read, on a copy of the ring.
     ring = lax.optimization_barrier(ring)
     oldest = (head + 1) * frames % window

@@ -94,13 +94,17 @@ class _Block:
         for panel in range(self.panels.shape[0]):
             self._fetch(panel, panel)
         # Read first and written last, so that its latency and that of `a` overlap.
-        fresh = _read(slot.transpose((1, 0)) if plan.contracted else slot)
+        fresh = _read(slot.transpose((1, 0))) if plan.contracted else _read(slot, aligned=True)
         if plan.contracted:
             self._stage_turned(a)
         else:
-            self._stage(_read(a))
-        _write(self.slot, fresh)
+            self._stage(_read(a, aligned=True))
         pl.when(self.seated)(lambda: _write(self.ring.at[pl.ds(self.new, plan.frames)], fresh))
+        if plan.panels == 1:
+            plgpu.barrier_wait(self.arrived.at[0])
+            _write(self.panels.at[0, pl.ds(self.new, plan.frames)], fresh)
+        else:
+            _write(self.slot, fresh)
         plgpu.commit_smem()
         if plan.contracted:
             self._contract_frames(out)
@@ -121,7 +125,7 @@ class _Block:
         total = self._over_panels(add, matrix_unit.zeros(shape))
         matrix_unit.store_transposed(self.y.at[:, pl.ds(0, plan.padded_width)], total)
         plgpu.commit_smem()
-        self._emit(out, _read(self.y.at[pl.ds(0, plan.rows), pl.ds(0, plan.width)]))
+        self._emit(out, _read(self.y.at[pl.ds(0, plan.rows), pl.ds(0, plan.width)], aligned=True))
 
     def _contract_width(self, out: Any) -> None:
         plan = self.plan
@@ -160,8 +164,9 @@ class _Block:
 
         def step(panel: jax.Array, carry: Any) -> Any:
             start, stage = self._start(panel), threads.divide(panel, stages)[1]
-            plgpu.barrier_wait(self.arrived.at[stage])
-            self._patch(stage, start)
+            if plan.panels > 1:
+                plgpu.barrier_wait(self.arrived.at[stage])
+                self._patch(stage, start)
             carry = use(start, self.panels.at[stage, :, pl.ds(0, plan.padded_width)], carry)
             if plan.panels > stages:
 
@@ -188,6 +193,7 @@ class _Block:
         plgpu.copy_gmem_to_smem(part, self.panels.at[stage, pl.ds(0, frames)], self.arrived.at[stage])
 
     def _patch(self, stage: jax.Array, start: jax.Array) -> None:
+        """Copies those frames of the slot that fall in a panel."""
         first, stop = (
             jnp.maximum(self.new, start),
             jnp.minimum(self.new + self.plan.frames, start + self.plan.panel),
@@ -195,7 +201,7 @@ class _Block:
 
         def patch(frame: jax.Array, _: None) -> None:
             row = self.panels.at[stage, pl.ds(frame - start, 1)]
-            _write(row, _read(self.slot.at[pl.ds(frame - self.new, 1)]))
+            _write(row, _read(self.slot.at[pl.ds(frame - self.new, 1)], aligned=True))
 
         @pl.when(first < stop)
         def _() -> None:
@@ -258,19 +264,19 @@ def _piece_size(columns: int) -> int:
     return min(MARGIN, threads.power_of_two_within(columns))
 
 
-def _cover(rows: int, columns: int) -> list[tuple[Any, Any, Any]]:
-    """Slices that cover a matrix, each with a layout: a row for each warp and a column for each lane."""
-    warps, lanes = min(threads.WARPS, threads.power_of_two_within(rows)), _piece_size(columns)
-    layout = threads.layout((warps, lanes), (1, lanes))
-
-    def spans(n: int, unit: int) -> list[Any]:
-        return [pl.ds(0, n - n % unit)] + [pl.ds(n - unit, unit)] * (n % unit > 0)
-
-    return [(r, c, layout) for r in spans(rows, warps) for c in spans(columns, lanes)]
+def _cover(rows: int, columns: int, vector: int = 1) -> list[tuple[Any, Any, Any]]:
+    """Slices that cover a matrix, each with a layout: a row for each warp, `vector` columns for each lane."""
+    warps, unit = min(threads.WARPS, threads.power_of_two_within(rows)), _piece_size(columns) * vector
+    layout = threads.layout((warps, unit), (1, unit), vector)
+    return [(r, c, layout) for r in threads.spans(rows, warps) for c in threads.spans(columns, unit)]
 
 
-def _read(ref: Any) -> list[Piece]:
-    return [(r, c, threads.load(ref.at[r, c], layout)) for r, c, layout in _cover(*ref.shape)]
+def _read(ref: Any, aligned: bool = False) -> list[Piece]:
+    """A matrix in registers. If its rows are `aligned` to 16 bytes here and where it goes, loads are wide."""
+    rows, columns = ref.shape
+    vector = min(threads.WIDEST_LOAD // ref.dtype.itemsize, columns // threads.LANES) if aligned else 1
+    cover = _cover(rows, columns, threads.power_of_two_within(max(vector, 1)))
+    return [(r, c, threads.load(ref.at[r, c], layout)) for r, c, layout in cover]
 
 
 def _write(ref: Any, pieces: list[Piece]) -> None:

@@ -96,7 +96,7 @@ class Plan:
                 (min(self.panels, _STAGES), frames, skewed(self.padded_width, self.dtype)),
                 self.dtype,
             ),
-            "slot": ((self.frames, self.width), self.dtype),
+            "slot": ((self.frames if self.panels > 1 else 1, self.width), self.dtype),
             "a": ((self.terms, self.padded_rows, skewed(a_columns, self.term_dtype)), self.term_dtype),
             "y": ((self.padded_rows, skewed(y_columns, self.dtype)), self.dtype),
         }

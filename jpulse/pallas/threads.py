@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 WARPS, LANES = 4, 32
+WIDEST_LOAD = 16  # Bytes.
 
 # The kernels name every register layout and place every barrier themselves.
 COMPILER_PARAMS = plgpu.CompilerParams(
@@ -19,6 +21,11 @@ COMPILER_PARAMS = plgpu.CompilerParams(
 def power_of_two_within(n: int) -> int:
     """The greatest power of two that is at most `n`."""
     return 1 << (n.bit_length() - 1)
+
+
+def spans(n: int, unit: int) -> list[Any]:
+    """Slices of whole units that cover `n >= unit` elements. There are no masks, so the last one overlaps."""
+    return [pl.ds(0, n - n % unit)] + [pl.ds(n - unit, unit)] * (n % unit > 0)
 
 
 def layout(tile: tuple[int, ...], warp_tile: tuple[int, ...], vector: int = 1) -> Any:
