@@ -11,8 +11,7 @@ import numpy as np
 
 from jpulse._lanes.arguments import split
 from jpulse._lanes.lanes import Lanes
-from jpulse._pool.ports import SHARED, STREAMED, is_numeric, role
-from jpulse._types import Chunk, Output, PerLane, Pulse
+from jpulse._types import SHARED, STREAMED, Chunk, Output, PerLane, Pulse, role
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -101,9 +100,7 @@ def _pulses(arguments: tuple[Any, ...]) -> list[Any]:
 
 def _example(argument: Any) -> Any:
     if isinstance(argument, PerLane):
-        return jax.tree.map(
-            lambda x: jax.eval_shape(lambda x: x, x) if is_numeric(x) else x, argument.example
-        )
+        return argument.example
     if role(argument) == STREAMED:
         return jax.tree.map(lambda pulse: jax.ShapeDtypeStruct(pulse.shape, pulse.dtype), argument)
     return argument

@@ -11,8 +11,9 @@ import numpy as np
 
 from jpulse._pool.handle import Handle, Snapshot
 from jpulse._pool.ledger import Batch, Ledger
-from jpulse._pool.ports import SHARED, Ports
+from jpulse._pool.ports import Ports
 from jpulse._pool.programs import Programs
+from jpulse._types import SHARED
 
 _BUFFER_BYTES = 64 * 2**20
 

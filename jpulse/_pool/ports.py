@@ -1,23 +1,14 @@
 """What goes into and comes out of a stream, as the host sees it: checks, and the layout of its pulses."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jpulse._lanes.arguments import is_array
 from jpulse._pool.record import Record
-from jpulse._types import Output, PerLane, Pulse
-
-STREAMED, PER_LANE, SHARED = "streamed", "per lane", "shared"
-
-
-def role(argument: Any) -> str:
-    """Whether an entry of `stream.arguments` is streamed, per lane or shared."""
-    if isinstance(argument, PerLane):
-        return PER_LANE
-    return STREAMED if any(isinstance(leaf, Pulse) for leaf in jax.tree.leaves(argument)) else SHARED
+from jpulse._types import PER_LANE, STREAMED, Output, Pulse, role
 
 
 def is_key(x: Any) -> bool:
@@ -25,17 +16,12 @@ def is_key(x: Any) -> bool:
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def is_numeric(leaf: Any) -> bool:
-    """Whether a leaf of a `PerLane` example can differ between lanes."""
-    return hasattr(leaf, "dtype") or isinstance(leaf, numbers.Number)
-
-
 class Ports:
     """A stream's inputs, per-lane arguments and outputs. On the host, time is always the first axis.
 
     Attributes:
         pulses: the streamed leaves.
-        per_lane: the numeric `PerLane` leaves, keys as their raw data.
+        per_lane: the `PerLane` arrays, keys as their raw data.
         outputs: the output leaves.
         input_records: one pulse of each streamed leaf.
         output_record: "has a valid frame" and "done", then the data and validity of each output.
@@ -50,7 +36,7 @@ class Ports:
         self.examples = jax.tree.leaves(examples)
         self.per_lane_tree: Any = jax.tree.structure(examples)
         raw = lambda x: jax.random.key_data(x) if is_key(x) else x
-        self.per_lane = [jax.eval_shape(raw, x) for x in self.examples if is_numeric(x)]
+        self.per_lane = [jax.eval_shape(raw, x) for x in self.examples if is_array(x)]
         self.outputs: list[Output] = jax.tree.leaves(stream.outputs)
         self.output_tree: Any = jax.tree.structure(stream.outputs)
         self.min_length: int = stream.min_length
@@ -103,9 +89,12 @@ class Ports:
             raise TypeError(f"open takes one value for each PerLane argument: {count}, not {len(values)}.")
         arrays: list[np.ndarray] = []
         for example, value in zip(self.examples, self.per_lane_tree.flatten_up_to(values)):
-            if not is_numeric(example):
-                if value != example:
-                    raise ValueError(f"open: {example!r} is static, and cannot become {value!r}.")
+            if not is_array(example):
+                if not np.array_equal(value, example):
+                    raise ValueError(
+                        f"open: {example!r} in the PerLane example is static, and cannot become {value!r}. "
+                        "Only arrays and floats differ between lanes: for an integer, give np.int32(0)."
+                    )
                 continue
             wanted = self.per_lane[len(arrays)]
             x = _with_dtype(jax.random.key_data(value) if is_key(value) else value, wanted.dtype, "open")

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jpulse._lanes.arguments import split
+from jpulse._lanes.arguments import is_array, split
 from jpulse._lanes.lanes import Lanes
 from jpulse._lanes.structure import require_fit, shapes_of
-from jpulse._pool.ports import PER_LANE, SHARED, STREAMED, Ports, is_key, is_numeric
+from jpulse._pool.ports import Ports, is_key
 from jpulse._pool.staging import Staging
-from jpulse._types import Chunk
+from jpulse._types import PER_LANE, SHARED, STREAMED, Chunk
 
 _ADMISSION_SIZES = (2, 32)
 
@@ -139,7 +139,7 @@ class Programs:
         chunks = (jnp.moveaxis(x, 0, pulse.axis) for x, pulse in zip(frames, ports.pulses))
         stored = iter(values)
         restore = lambda x, like: jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
-        per_lane = [restore(next(stored), x) if is_numeric(x) else x for x in ports.examples]
+        per_lane = [restore(next(stored), x) if is_array(x) else x for x in ports.examples]
         arguments = {
             STREAMED: (
                 tree.unflatten([next(chunks) for _ in range(tree.num_leaves)]) for tree in ports.input_trees

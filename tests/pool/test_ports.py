@@ -85,7 +85,10 @@ def test_shared_static_and_per_lane_arguments():
     def speak(layer, who, x, scale):
         return layer["act"](x + layer["table"][who["id"]]) * scale + jax.random.uniform(who["key"])
 
-    layer, who = {"act": jnp.abs, "table": np.array([-10, -20], "f")}, {"id": 0, "key": jax.random.key(0)}
+    layer, who = (
+        {"act": jnp.abs, "table": np.array([-10, -20], "f")},
+        {"id": np.int32(0), "key": jax.random.key(0)},
+    )
     pool = jpulse.Pool(stateless(speak, layer, PerLane(who), Pulse(2), 1.0), layer, 3.0, lanes=2)
     x, keys = np.arange(5, dtype="f"), jax.random.split(jax.random.key(1))
     for i, handle in enumerate([pool.open({"id": i, "key": keys[i]}) for i in range(2)]):
@@ -121,3 +124,10 @@ def test_lanes_of_a_described_step_end_separately():
 def test_from_step_refuses(function, args, options, message):
     with pytest.raises(ValueError, match=message):
         stateless(function, *args, **options)
+
+
+def test_a_static_per_lane_leaf_cannot_change():
+    pool = jpulse.Pool(stateless(lambda x, power: x**power, Pulse(2), PerLane(2)), lanes=1)
+    with pytest.raises(ValueError, match="static, and cannot become 3"):
+        pool.open(3)
+    assert finish(pool, pool.open(2), [3.0]).tolist() == [9]
