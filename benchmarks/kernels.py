@@ -142,6 +142,7 @@ CASES = [
     ),
     Delay("bfloat16", 16, 512, 100),
     Delay("float32", 14, 80, 70),
+    Delay("float32", 4, 512, 40),
     Delay("float16", 1, 256, 9),
     Delay("bfloat16", 2, 128, 0, 128),
     Gather("float32", 1024),
@@ -165,18 +166,16 @@ def relative_difference(actual, expected):
     return jnp.stack([largest(a - b) / largest(b) for a, b in pairs]).max()
 
 
-def compiled(case, lanes, implementations):
-    """The programs of one row, and what the default runs."""
+def start_compiling(case, lanes, implementations, pool):
+    """A future for each program of one row, and what the default runs."""
     make = jax.jit(lambda: case.inputs(lanes)).lower()
     with jax.default_matmul_precision(case.precision):
         lower = lambda choice: jax.jit(case.step(choice), donate_argnums=0).lower(*make.out_info)
         chosen = lower(None)
         default = "pallas" if "mosaic_gpu" in chosen.as_text() else "xla"
-        steps = {
-            choice: (chosen if choice == default else lower(choice)).compile() for choice in implementations
-        }
-    compare = jax.jit(relative_difference).lower(*[steps["xla"].out_info] * 2)
-    return make.compile(), steps, compare.compile(), default
+        lowered = {choice: chosen if choice == default else lower(choice) for choice in implementations}
+    lowered |= {"make": make, "compare": jax.jit(relative_difference).lower(*[chosen.out_info] * 2)}
+    return {name: pool.submit(program.compile) for name, program in lowered.items()}, default
 
 
 def device_seconds(step, state, *args):
@@ -196,8 +195,9 @@ def device_seconds(step, state, *args):
     return total / 1e3, [(name, round(ms * 1e3, 1)) for name, ms in runs[-1]]
 
 
-def measure(case, lanes, programs, bandwidth):
-    make, steps, compare, default = programs
+def measure(case, lanes, futures, default, bandwidth):
+    steps = {name: future.result() for name, future in futures.items()}
+    make, compare = steps.pop("make"), steps.pop("compare")
     row = {
         "op": case.name,
         "dtype": case.dtype,
@@ -226,10 +226,10 @@ def main():
     cases, sizes = (CASES[::6], [2**16]) if options.quick else (CASES, [2**17, 2**24, LARGE])
     jobs = [(case, case.lanes_for(size)) for case in cases for size in sizes]
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        programs = list(pool.map(lambda job: compiled(*job, implementations), jobs))
+        programs = [start_compiling(*job, implementations, pool) for job in jobs]
     bandwidth, rows = common.copy_bandwidth(2**16 if options.quick else 2**29), []
     for job, ready in zip(jobs, programs):
-        rows.append(measure(*job, ready, bandwidth))
+        rows.append(measure(*job, *ready, bandwidth))
         print(*(value for key, value in rows[-1].items() if "launches" not in key), sep=" | ", flush=True)
     common.save(options.out, "kernels", rows, bandwidth=bandwidth)
 

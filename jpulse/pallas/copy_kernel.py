@@ -21,7 +21,7 @@ from jpulse.pallas import threads
 _THREADS = threads.WARPS * threads.LANES
 _TILE_BYTES = 2048  # Enough to pay for finding a tile's addresses, which every warp does.
 _BLOCK_BYTES = 8192
-_LOADS_IN_FLIGHT = 24
+_LOADS_IN_FLIGHT = 16
 _ENOUGH_BLOCKS = 1024  # A small copy is spread thin, so that every multiprocessor has a share.
 
 
@@ -75,12 +75,13 @@ def _plan(runs: Runs, dtype: Any) -> tuple[int, Callable[[Any, jax.Array], None]
     vector, unit = _load_size(runs, dtype.itemsize)
     layout = threads.layout((unit,), (max(unit // threads.WARPS, vector),), vector)
     units = pl.cdiv(runs.length, unit)
-    loads = pl.cdiv(units, pl.cdiv(units * unit * dtype.itemsize, _TILE_BYTES))
+    parts = 1 if units <= _LOADS_IN_FLIGHT // 2 else pl.cdiv(units * unit * dtype.itemsize, _TILE_BYTES)
+    loads = pl.cdiv(units, parts)
     size = min(loads * unit, runs.length)
     grid = (*runs.grid, pl.cdiv(runs.length, size))
     tiles = math.prod(grid)
     depth = min(_BLOCK_BYTES // (size * dtype.itemsize), _LOADS_IN_FLIGHT // loads)
-    depth = min(depth, pl.cdiv(tiles, _ENOUGH_BLOCKS))
+    depth = max(1, min(depth, pl.cdiv(tiles, _ENOUGH_BLOCKS)))
 
     def find(refs: Any, tile: jax.Array) -> list[tuple[Any, Any, jax.Array]]:
         *point, part = _unravel(jnp.minimum(tile, tiles - 1), grid)
@@ -104,7 +105,7 @@ def _plan(runs: Runs, dtype: Any) -> tuple[int, Callable[[Any, jax.Array], None]
 def _load_size(runs: Runs, itemsize: int) -> tuple[int, int]:
     """Elements per thread and per block in one load: the widest that copies little of a run twice."""
     vector = math.gcd(runs.alignment, threads.WIDEST_LOAD // itemsize)
-    while vector > 1 and -runs.length % (vector * _THREADS) > runs.length // 8:
+    while vector > 1 and -runs.length % (vector * _THREADS) > runs.length // 4:
         vector //= 2
     unit = min(vector * _THREADS, threads.power_of_two_within(runs.length))
     return max(unit // _THREADS, 1), unit

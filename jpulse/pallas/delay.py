@@ -121,7 +121,15 @@ def unsupported(
 def slower(
     ring: Any, lanes: Any, rows: Any, shared: Any, *, axis: int, lags: tuple[int, ...], frames: int
 ) -> str | None:
-    """Why the twin is the better default."""
+    """Why the twin is the better default. The limits are where the two cross on an H100."""
+    x = rows[1]
+    pulse, frame = x.shape[1 + axis], math.prod(x.shape[2 + axis :]) * x.dtype.itemsize
+    if x.size // pulse * x.dtype.itemsize * (pulse + len(lags) * frames) < 2**25:
+        return "XLA is as fast on a small batch"
+    if x.dtype.itemsize == 2 and pulse * frame < 512:
+        return "XLA is faster on narrow chunks"
+    if x.dtype.itemsize == 4 and math.gcd(pulse, frames, *lags) * frame % 2048:
+        return "XLA is as fast on 32-bit chunks that do not fill the kernel's widest loads"
     return None
 
 

@@ -69,12 +69,20 @@ def pallas(
 
 def unsupported(ring: Any, lanes: Any, rows: Any, shared: Any, *, axis: int) -> str | None:
     """Why the kernel cannot serve these shapes."""
-    return copy_obstacle(ring.dtype, math.prod(ring.shape[1:]) // ring.shape[1 + axis] * rows[0].size)
+    return copy_obstacle(ring.dtype, _result_size(ring, rows[0], axis))
 
 
 def slower(ring: Any, lanes: Any, rows: Any, shared: Any, *, axis: int) -> str | None:
-    """Why the twin is the better default."""
+    """Why the twin is the better default. The limits are where the two cross on an H100."""
+    if math.prod(ring.shape[2 + axis :]) < 128:
+        return "XLA is faster on rows of fewer than 128 elements"
+    if _result_size(ring, rows[0], axis) * ring.dtype.itemsize < 2**20:
+        return "XLA is as fast on a small result"
     return None
+
+
+def _result_size(ring: Any, indices: Any, axis: int) -> int:
+    return math.prod(ring.shape[1:]) // ring.shape[1 + axis] * indices.size
 
 
 GATHER = Kernel("gather", twin, pallas, unsupported, slower, writes=False)

@@ -4,6 +4,7 @@
 `a[*channels, m, width or window]` and the slot: `[*channels, u, width]`, or its transpose if `contracted`.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jpulse.pallas.ring_gemm_plan import Plan
 
 Rows = tuple[jax.Array, jax.Array, jax.Array]
 
+_MULTIPROCESSORS = 132
 _CACHE_BYTES = 2**19  # XLA copies the seated rings before it multiplies. On a CPU this much stays in cache.
 
 
@@ -25,7 +27,7 @@ def twin(
     head, a, slot = rows
     slot = slot.mT if contracted else slot
     window, frames = ring.shape[-2], slot.shape[-2]
-    present = {"wrap_negative_indices": False}
+    present: dict[str, Any] = {"wrap_negative_indices": False}
     new = head[:, None] * frames + jnp.arange(frames, dtype=head.dtype)[None]
     channels = (slice(None),) * (ring.ndim - 3)
     # Index arrays that a slice separates put their axes first.
@@ -77,7 +79,16 @@ def unsupported(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) ->
 
 
 def slower(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) -> str | None:
-    """Why the twin is the better default."""
+    """Why the twin is the better default. The limits are where the two cross on an H100."""
+    plan, single = Plan.of(ring, rows, **static), ring.dtype == jnp.float32
+    blocks = lanes.size * math.prod(ring.shape[1:-2])
+    if blocks <= _MULTIPROCESSORS and (single or not plan.contracted or plan.window > 512):
+        return "XLA spreads a few windows over more of the GPU"
+    # When only some lanes are seated, the twin copies their rings first.
+    if lanes.size == ring.shape[0] and min(plan.window, plan.width) < 48:
+        return "XLA is as fast on a small window"
+    if plan.rows == 1 and (single or plan.window < 128):
+        return "XLA is as fast on one row of `a`"
     return None
 
 

@@ -7,7 +7,6 @@ and is patched into the panels that have already left it.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -74,7 +73,7 @@ class _Block:
         ring: the channel's ring in device memory.
         seated: whether the seat has a lane.
         new: the first frame of the ring that the slot replaces.
-        panels, slot, a, y: the buffers in shared memory. `commit_smem` is the barrier between their uses.
+        panels, slot, a, y, packed: shared memory. `commit_smem` is the barrier between its uses.
         arrived: a barrier for each of `panels`.
     """
 
@@ -87,12 +86,13 @@ class _Block:
     slot: Any
     a: Any
     y: Any
+    packed: Any
     arrived: Any
 
     def run(self, a: Any, slot: Any, out: Any) -> None:
         plan = self.plan
-        for panel in range(self.panels.shape[0]):
-            self._fetch(panel, panel)
+        if not plan.writes_first:
+            self._fetch_first()
         # Read first and written last, so that its latency and that of `a` overlap.
         fresh = _read(slot.transpose((1, 0))) if plan.contracted else _read(slot, aligned=True)
         if plan.contracted:
@@ -100,6 +100,9 @@ class _Block:
         else:
             self._stage(_read(a, aligned=True))
         pl.when(self.seated)(lambda: _write(self.ring.at[pl.ds(self.new, plan.frames)], fresh))
+        if plan.writes_first:
+            plgpu.commit_smem()
+            self._fetch_first()
         if plan.panels == 1:
             plgpu.barrier_wait(self.arrived.at[0])
             _write(self.panels.at[0, pl.ds(self.new, plan.frames)], fresh)
@@ -151,12 +154,17 @@ class _Block:
         _write(y.at[:, pl.ds(plan.window, size)], _read(y.at[:, pl.ds(0, size)]))
         plgpu.commit_smem()
 
+        target = self.packed if plan.packs_result else out
+
         def emit(starts: list[jax.Array]) -> None:
             pieces = [_read(y.at[:, pl.ds(self._in_ring(start), size)]) for start in starts]
             for start, piece in zip(starts, pieces):
-                self._emit(out.at[:, pl.ds(start, size)], piece)
+                self._emit(target.at[:, pl.ds(start, size)], piece)
 
         self._over_window(emit)
+        if plan.packs_result:
+            plgpu.commit_smem()
+            threads.copy_flat(self.packed, out, self.interpret)
 
     def _over_panels(self, use: Callable[..., Any], carry: Any) -> Any:
         """Folds `use(first frame, panel, carry)` over the ring, with the new slot in place."""
@@ -184,6 +192,10 @@ class _Block:
         plan = self.plan
         start = jnp.int32(plan.panel) * panel
         return start if plan.contracted else jnp.minimum(start, round_up(plan.window, 8) - plan.panel)
+
+    def _fetch_first(self) -> None:
+        for stage in range(self.panels.shape[0]):
+            self._fetch(stage, stage)
 
     def _fetch(self, panel: Any, stage: Any) -> None:
         """Starts a panel's copy. The copy engine gives zeros past the ring's last frame and last column."""
@@ -256,8 +268,7 @@ class _Block:
         return [matrix_unit.load_right(self.a.at[i, :, pl.ds(start, size)]) for i in range(self.plan.terms)]
 
     def _emit(self, out: Any, pieces: list[Piece]) -> None:
-        mask = functools.partial(jnp.where, self.seated)
-        _write(out, [(rows, columns, mask(value, 0)) for rows, columns, value in pieces])
+        _write(out, [(rows, columns, jnp.where(self.seated, value, 0)) for rows, columns, value in pieces])
 
 
 def _piece_size(columns: int) -> int:

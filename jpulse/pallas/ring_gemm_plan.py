@@ -11,6 +11,8 @@ MARGIN = 32  # The widest piece that crosses the end of the ring.
 
 _STAGES = 2  # More panels in flight leave room for fewer blocks, which is slower.
 _PANEL_BYTES = 24 * 1024
+_LARGE_SHARE = 10
+_MANY_ROWS = 4
 _SHARED_MEMORY = 220 * 1024
 _WIDEST = 192  # The copy engine takes 256 columns, padding included.
 _MOST_ROWS = 64
@@ -70,6 +72,17 @@ class Plan:
         return -(-self.window // self.panel)
 
     @property
+    def writes_first(self) -> bool:
+        """Whether the slot is worth waiting for, so that the frames it replaces never leave device memory."""
+        return self.frames * _LARGE_SHARE >= self.window
+
+    @property
+    def packs_result(self) -> bool:
+        """Whether the result is stored as one run: 16-bit rows that end inside a sector are slow."""
+        ragged = not self.contracted and self.dtype.itemsize == 2 and self.window % 16 > 0
+        return ragged and self.rows >= _MANY_ROWS and 128 <= self.rows * self.window <= 4096
+
+    @property
     def padded_width(self) -> int:
         """The width as the matrix unit wants it."""
         return round_up(self.width, TILE if self.contracted else 16)
@@ -98,6 +111,7 @@ class Plan:
             ),
             "slot": ((self.frames if self.panels > 1 else 1, self.width), self.dtype),
             "a": ((self.terms, self.padded_rows, skewed(a_columns, self.term_dtype)), self.term_dtype),
+            "packed": ((self.rows, self.window) if self.packs_result else (1, 8), self.dtype),
             "y": ((self.padded_rows, skewed(y_columns, self.dtype)), self.dtype),
         }
 

@@ -62,6 +62,18 @@ def store(ref: Any, value: jax.Array) -> None:
         ref[...] = value
 
 
+def copy_flat(source: Any, target: Any, interpret: bool) -> None:
+    """Copies a contiguous array of at least 128 elements, with wide loads that run across its rows."""
+    if interpret:  # The interpreter cannot reshape a ref.
+        target[...] = source[...]
+        return
+    size, count = math.prod(source.shape), WARPS * LANES
+    vector = min(math.gcd(size, WIDEST_LOAD // source.dtype.itemsize), power_of_two_within(size // count))
+    shares = layout((vector * count,), (vector * LANES,), vector)
+    for span in spans(size, vector * count):
+        store(target.reshape(size).at[span], load(source.reshape(size).at[span], shares))
+
+
 def zeros(shape: tuple[int, ...], dtype: Any, layout: Any) -> jax.Array:
     """Zeros in registers."""
     x = lax.full(shape, 0, dtype)

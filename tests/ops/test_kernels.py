@@ -257,6 +257,19 @@ def test_nested_vmaps_are_one_launch_in_place(step, args, rings):
     assert not any(f"stablehlo.{op}" in text for op in ("while", "gather", "scatter"))
 
 
+@pytest.mark.parametrize("lanes", [1, 4096])
+def test_the_default_is_the_kernel_for_many_lanes_and_xla_for_one(lanes):
+    x, delay, gemm = jnp.ones((16, 128), BF16), jpulse.Delay(100, 50), jpulse.RingGemm(8)
+    for step, *args in [
+        (delay.step, delay.init(x), x),
+        (gemm.step, gemm.init(x), x, x),
+        (jpulse.gather, x, jnp.arange(3)),
+    ]:
+        args = jax.tree.map(lambda x: jax.ShapeDtypeStruct((lanes, *x.shape), x.dtype), args)
+        text = jax.jit(jax.vmap(step)).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+        assert ("mosaic_gpu" in text) == (lanes > 1)
+
+
 @pytest.mark.parametrize(
     ("slot", "a", "reason"),
     [
