@@ -35,6 +35,21 @@ def modulo(clock: jax.Array, period: int, times: int = 1) -> jax.Array:
     return (total % np.uint32(period)).astype(jnp.int32)
 
 
+def scaled(clock: jax.Array, times: int, plus: int) -> jax.Array:
+    """A clock that reads `reading * times + plus`, modulo 2**64, for `0 <= times < 2**32`."""
+    factor, offset = np.uint32(times), start(plus % _WORD**2)
+    high = clock[1] * factor + upper_word(clock[0], factor) + offset[1]
+    return tick(jnp.stack([clock[0] * factor, high]), offset[0])
+
+
+def upper_word(a: jax.Array, b: np.ndarray | np.uint32) -> jax.Array:
+    """`a * b >> 32` for uint32s, from products of their 16-bit halves."""
+    a_low, a_high, b_low, b_high = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)
+
+
 def _product_modulo(x: jax.Array, factor: int, period: int) -> jax.Array:
     """`x * factor % period` for `x < period`, in digits narrow enough that nothing overflows."""
     factor, modulus = factor % period, np.uint32(period)

@@ -57,6 +57,16 @@ class PerLane:
     example: Any
 
 
+STREAMED, PER_LANE, SHARED = "streamed", "per lane", "shared"
+
+
+def role(argument: Any) -> str:
+    """Whether an argument of `pulsify` is streamed, per lane or shared."""
+    if isinstance(argument, PerLane):
+        return PER_LANE
+    return STREAMED if any(isinstance(leaf, Pulse) for leaf in jax.tree.leaves(argument)) else SHARED
+
+
 class Chunk(NamedTuple):
     """One step's share of an output.
 

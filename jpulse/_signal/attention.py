@@ -1,11 +1,15 @@
 """Windowed attention over a whole signal, in memory linear in time."""
 
+import dataclasses
 import operator
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+
+from jpulse import _marks
 
 # Queries that share one window of keys. Larger tiles score more masked pairs; smaller ones copy more keys.
 _TILE = 64
@@ -67,20 +71,43 @@ def attention(
     _check_operands(q, k, v)
     _check_tables(q, (left + right + 2) * block - 1, bias, position_queries, position_keys)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return _attend(q, k, v, bias, position_queries, position_keys, left, right, block, scale)
+    if isinstance(scale, jax.core.Tracer):
+        q, position_queries = (x if x is None else (x * scale).astype(x.dtype) for x in (q, position_queries))
+        scale = 1.0
+    terms = {"bias": bias, "position_queries": position_queries, "position_keys": position_keys}
+    given = {name: x for name, x in terms.items() if x is not None}
+    return _marks.call(Attend(left, right, block, float(scale), tuple(given)), q, k, v, *given.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class Attend(_marks.Marked):
+    """`attention` on checked arguments: q, k, v, then the optional ones named in `terms`."""
+
+    left: int
+    right: int
+    block: int
+    scale: float
+    terms: tuple[str, ...] = ()
+
+    def __call__(self, *arrays: jax.Array) -> jax.Array:
+        q, k, v, *terms = arrays
+        return _attend(q, k, v, self.left, self.right, self.block, self.scale, **dict(zip(self.terms, terms)))
+
+    def takes_batch_axes(self, operands: int) -> Sequence[bool]:
+        return (True, True, True, *(name == "position_queries" for name in self.terms))
 
 
 def _attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    bias: jax.Array | None,
-    position_queries: jax.Array | None,
-    position_keys: jax.Array | None,
     left: int,
     right: int,
     block: int,
     scale: float,
+    bias: jax.Array | None = None,
+    position_queries: jax.Array | None = None,
+    position_keys: jax.Array | None = None,
 ) -> jax.Array:
     """Scores each tile of queries against the one run of keys that holds all that they see."""
     *batch, time, heads, _ = q.shape
@@ -95,8 +122,8 @@ def _attend(
     left, right = min(left, blocks), max(min(right, blocks), -blocks)
     span = min(-(-tile // block) * block + (left + right) * block, time)
     starts = jnp.arange(tiles)[:, None] * tile
-    queries = starts + jnp.arange(tile)
-    keys = jnp.clip(starts - left * block, 0, time - span) + jnp.arange(span)
+    queries = starts + jnp.arange(tile)[None]
+    keys = jnp.clip(starts - left * block, 0, time - span) + jnp.arange(span)[None]
     i, j = queries[:, :, None], keys[:, None, :]
     seen = (-right <= i // block - j // block) & (i // block - j // block <= left)
 

@@ -1,13 +1,15 @@
 """Rotary position embedding whose accuracy does not fall with the position."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jpulse import _clock
+from jpulse import _clock, _marks
 
 
 def rotary(x: ArrayLike, *, base: float = 10000.0, interleaved: bool = False) -> jax.Array:
@@ -31,7 +33,21 @@ def rotary(x: ArrayLike, *, base: float = 10000.0, interleaved: bool = False) ->
         raise TypeError(f"rotary takes real floats, not {x.dtype}.")
     if not 0 < base < math.inf:
         raise ValueError(f"rotary: base must be positive and finite, not {base}.")
-    return rotate(x, _clock.start(), base=float(base), interleaved=interleaved)
+    return _marks.call(Rotate(float(base), bool(interleaved)), x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotate(_marks.Marked):
+    """`rotary` on a checked argument."""
+
+    base: float
+    interleaved: bool
+
+    def __call__(self, *arrays: jax.Array) -> jax.Array:
+        return rotate(arrays[0], _clock.start(), base=self.base, interleaved=self.interleaved)
+
+    def takes_batch_axes(self, operands: int) -> Sequence[bool]:
+        return (True,)
 
 
 def rotate(x: jax.Array, start: jax.Array, *, base: float, interleaved: bool) -> jax.Array:
@@ -59,16 +75,8 @@ def _angles(low: jax.Array, high: jax.Array, rates: np.ndarray, dtype: np.dtype)
     """
     fraction = (rates / (2 * np.pi) % 1 * 2.0**64).astype(np.uint64)
     rate_low, rate_high = fraction.astype(np.uint32), (fraction >> np.uint64(32)).astype(np.uint32)
-    upper = low * rate_high + high * rate_low + _upper_word(low, rate_low)
+    upper = low * rate_high + high * rate_low + _clock.upper_word(low, rate_low)
     signed = jax.lax.bitcast_convert_type(upper, jnp.int32).astype(dtype)
     if dtype == np.float64:
         signed += (low * rate_low).astype(dtype) / 2.0**32
     return signed * (2 * math.pi / 2**32)
-
-
-def _upper_word(a: jax.Array, b: np.ndarray) -> jax.Array:
-    """`a * b >> 32` for uint32s, from products of their 16-bit halves."""
-    a_low, a_high, b_low, b_high = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
-    first = a_high * b_low + (a_low * b_low >> 16)
-    second = a_low * b_high + (first & 0xFFFF)
-    return a_high * b_high + (first >> 16) + (second >> 16)

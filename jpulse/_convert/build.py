@@ -1,0 +1,204 @@
+"""Adds nodes to a graph: the small pieces that rules put together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jpulse._convert.graph import Node, Op, Same, Source, Type, Wire
+from jpulse._convert.nodes.edges import Prefix, Resize, Shift
+from jpulse._convert.nodes.fixed import Apply, Constant, First, Last
+from jpulse._convert.nodes.framewise import Framewise
+from jpulse._convert.operations import Operation
+from jpulse._convert.refusal import Refusal, Site, needs_whole_signal, varies
+
+TIME = -1  # Stands for the time axis in a shape.
+
+
+class Builder:
+    """Makes nodes at `site`. Lists of sizes have an entry for each of `lengths`."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.lengths = lengths
+        self.site: Site | None = None
+
+    def sizes(self, wire: Wire) -> list[int]:
+        """A signal's frames in each trace."""
+        return list(wire.node.sizes.values())
+
+    def signals(
+        self, op: Op, inputs: Sequence[Wire], types: Sequence[Type], sizes: Sequence[int]
+    ) -> list[Wire]:
+        """The results of a new node, all signals."""
+        if not isinstance(op, Resize) and any(_is_ending(wire) for wire in inputs):
+            raise needs_whole_signal("it uses the signal's last frames", "use only earlier or nearby frames")
+        node = Node(op, inputs, types, dict(zip(self.lengths, map(int, sizes))), self.site)
+        return [Wire(node, output) for output in range(len(types))]
+
+    def signal(self, op: Op, inputs: Sequence[Wire], type: Type, sizes: Sequence[int]) -> Wire:
+        """The one result of a new node, a signal."""
+        return self.signals(op, inputs, [type], sizes)[0]
+
+    def fixed(self, op: Op, inputs: Sequence[Wire], type: Type) -> Wire:
+        """The one result of a new node, a fixed value."""
+        return Wire(Node(op, inputs, [type], None, self.site))
+
+    def constant(self, array: np.ndarray) -> Wire:
+        return self.fixed(Constant(Same(array)), [], Type(array.shape, array.dtype))
+
+    def stream(self, wire: Wire) -> Wire:
+        """Gives a generated signal, which has no end of its own, the length that it has in the traces."""
+        return self.signal(Resize(), [wire], wire.type, self.sizes(wire)) if wire.node.generated else wire
+
+    def each_frame(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Wire],
+        shape: Sequence[int],
+        *static: Any,
+        dtype: Any = None,
+        sizes: Sequence[int] | None = None,
+    ) -> Wire:
+        """`function(*arrays, shape, *static)`, which must treat each frame by itself and be safe on any.
+
+        The result has `shape`, with `TIME` in it if it is a signal.
+        """
+        shape = tuple(map(int, shape))
+
+        def call(frames: int, *arrays: Any) -> list[Any]:
+            return [function(*arrays, tuple(frames if n == TIME else n for n in shape), *static)]
+
+        operation = Operation("reshape", (function, shape, static), call)
+        dtype = inputs[0].type.dtype if dtype is None else dtype
+        if TIME not in shape:
+            return self.fixed(Apply(operation), inputs, Type(shape, dtype))
+        sizes = sizes or self.sizes(next(wire for wire in inputs if wire.node.is_signal))
+        return self.signal(
+            Framewise(operation), inputs, Type(tuple(map(abs, shape)), dtype, shape.index(TIME)), sizes
+        )
+
+    def reshape(self, wire: Wire, shape: Sequence[int]) -> Wire:
+        return wire if tuple(shape) == shape_of(wire) else self.each_frame(jnp.reshape, [wire], shape)
+
+    def broadcast(self, wire: Wire, shape: Sequence[int], sizes: Sequence[int] | None = None) -> Wire:
+        if tuple(shape) == shape_of(wire):
+            return wire
+        return self.each_frame(jnp.broadcast_to, [wire], shape, sizes=sizes)
+
+    def transpose(self, wire: Wire, order: Sequence[int]) -> Wire:
+        if list(order) == sorted(order):
+            return wire
+        return self.each_frame(_transpose, [wire], [shape_of(wire)[axis] for axis in order], tuple(order))
+
+    def cast(self, wire: Wire, dtype: Any) -> Wire:
+        if wire.type.dtype == dtype:
+            return wire
+        return self.each_frame(_cast, [wire], shape_of(wire), dtype, dtype=dtype)
+
+    def grouped(self, wire: Wire, *groups: Sequence[int]) -> Wire:
+        """Puts time first, then merges each group of axes into one."""
+        shape = wire.type.shape
+        ordered = self.transpose(wire, [wire.axis, *(axis for group in groups for axis in group)])
+        return self.reshape(
+            ordered, [TIME, *(np.prod([shape[axis] for axis in group], dtype=int) for group in groups)]
+        )
+
+    def take(self, wire: Wire, axis: int, picks: Sequence[int]) -> Wire:
+        """Some entries along an axis that is not time."""
+        shape = replaced(shape_of(wire), axis, len(picks))
+        return self.each_frame(_take, [wire], shape, axis, tuple(map(int, picks)))
+
+    def first(self, wire: Wire, frames: int) -> Wire:
+        """The first frames of a signal, as a fixed value."""
+        return self.fixed(
+            First(frames), [self.stream(wire)], Type(wire.type.of(frames).shape, wire.type.dtype)
+        )
+
+    def last(self, wire: Wire, frames: int) -> Wire:
+        """The last frames of a signal, as a fixed value."""
+        return self.fixed(
+            Last(frames), [self.stream(wire)], Type(wire.type.of(frames).shape, wire.type.dtype)
+        )
+
+    def cut(self, wire: Wire, starts: Sequence[int], limits: Sequence[int]) -> Wire:
+        """Frames `start:limit`: a signal, or a fixed value if there are always as many."""
+        counts = [limit - start for start, limit in zip(starts, limits)]
+        from_end = [size - start for size, start in zip(self.sizes(wire), starts)]
+        if len(set(counts)) == 1 and counts[0] == 0:
+            return self.constant(np.zeros(wire.type.of(0).shape, wire.type.dtype))
+        if len(set(counts)) == len(set(starts)) == 1:
+            return self.take(self.first(wire, limits[0]), wire.axis, range(starts[0], limits[0]))
+        if len(set(counts)) == len(set(from_end)) == 1:
+            return self.take(self.last(wire, from_end[0]), wire.axis, range(counts[0]))
+        if len(set(starts)) > 1:
+            raise varies("where the slice starts")
+        return self.resize(self.shift(wire, starts[0]), counts)
+
+    def shift(self, wire: Wire, frames: int) -> Wire:
+        """Without its first frames."""
+        if not frames:
+            return wire
+        return self.signal(
+            Shift(int(frames)), [self.stream(wire)], wire.type, [n - frames for n in self.sizes(wire)]
+        )
+
+    def prefix(self, wire: Wire, frames: int, fill: Wire | np.ndarray) -> Wire:
+        """With frames in front. `fill` has that many frames or one, or is a scalar."""
+        if not frames:
+            return wire
+        if not isinstance(fill, Wire):
+            fill = self.constant(np.full((1,) * len(wire.type.shape), fill, wire.type.dtype))
+        sizes = [size + frames for size in self.sizes(wire)]
+        return self.signal(Prefix(int(frames)), [self.stream(wire), fill], wire.type, sizes)
+
+    def resize(self, wire: Wire, sizes: Sequence[int], fill: Any = None, least: int = 0) -> Wire:
+        """Cropped or extended at its end.
+
+        `fill` is a scalar, a wire with one frame or all that are added, or a tuple that counts back from the
+        end to the frame that each new one repeats.
+        """
+        had = self.sizes(wire)
+        if list(sizes) == had and not least:
+            return wire
+        inputs, op = [self.stream(wire)], Resize(least=least)
+        if all(new <= old for new, old in zip(sizes, had)):
+            pass
+        elif isinstance(fill, Wire):
+            inputs, op = [*inputs, fill], Resize(given=True)
+        elif isinstance(fill, tuple):
+            op = Resize(repeats=fill)
+        elif fill is not None:
+            op = Resize(value=Same(np.asarray(fill, wire.type.dtype)), least=least)
+        else:
+            raise Refusal("it reads past the end of the signal", "pad the signal first")
+        return self.signal(op, inputs, wire.type, sizes)
+
+
+def _is_ending(wire: Wire) -> bool:
+    return not wire.node.is_signal and wire.node.source == Source.LAST_FRAMES
+
+
+def shape_of(wire: Wire) -> tuple[int, ...]:
+    """Its shape, with `TIME` in it if it is a signal."""
+    return replaced(wire.type.shape, wire.axis, TIME) if wire.node.is_signal else wire.type.shape
+
+
+def replaced(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
+    """A tuple with one item changed."""
+    return (*items[:index], item, *items[index + 1 :])
+
+
+def _transpose(x: Any, shape: Any, order: tuple[int, ...]) -> Any:
+    return lax.transpose(x, order)
+
+
+def _cast(x: Any, shape: Any, dtype: Any) -> Any:
+    return lax.convert_element_type(x, dtype)
+
+
+def _take(x: Any, shape: Any, axis: int, picks: tuple[int, ...]) -> Any:
+    if picks == tuple(range(picks[0], picks[0] + len(picks))):
+        return lax.slice_in_dim(x, picks[0], picks[0] + len(picks), axis=axis)
+    return jnp.take(x, np.array(picks), axis, mode="clip")

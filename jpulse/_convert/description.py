@@ -1,0 +1,159 @@
+"""What a stream holds and where its latency comes from, for people to read."""
+
+import dataclasses
+import html
+import math
+import os
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax
+
+from jpulse._convert.graph import Node, Wire
+from jpulse._convert.plan import Plan
+from jpulse._convert.state import StateLayout
+from jpulse._lanes.structure import size_in_bytes
+
+
+class Row(NamedTuple):
+    """One op that holds state.
+
+    Attributes:
+        op: what it is.
+        source: the user's file and line.
+        rate: its frames for each frame of input.
+        delay: of its result, in its own frames.
+        bytes: its state.
+        implementation: "pallas", or "xla" and why.
+    """
+
+    op: str
+    source: str
+    rate: Fraction
+    delay: int
+    bytes: int
+    implementation: str
+
+    @property
+    def latency(self) -> Fraction:
+        """Its delay in frames of input."""
+        return max(self.delay, 0) / self.rate
+
+
+_HEADINGS = ("op", "source", "rate", "delay", "state bytes", "implementation")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Description:
+    """A table, as text or as HTML in Jupyter. Totals count frames of the first streamed argument.
+
+    Attributes:
+        name: the function's.
+        rows: each op that holds state, in order.
+        pulse: frames in a step.
+        latency: the greatest delay of any output, on top of the wait for a pulse to fill.
+        receptive_field: no output frame depends on more frames than this. None if there is no limit.
+        bytes_per_lane: the whole state.
+    """
+
+    name: str
+    rows: tuple[Row, ...]
+    pulse: int
+    latency: Fraction
+    receptive_field: int | None
+    bytes_per_lane: int
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        return [
+            (r.op, r.source, str(r.rate), str(r.delay), f"{r.bytes:,}", r.implementation) for r in self.rows
+        ]
+
+    def _totals(self) -> list[str]:
+        field = "unlimited" if self.receptive_field is None else f"at most {self.receptive_field:,} frames"
+        return [
+            f"latency: {float(self.latency):,g} frames, beyond the wait for a pulse of {self.pulse:,}",
+            f"receptive field: {field}",
+            f"state: {self.bytes_per_lane:,} bytes per lane",
+        ]
+
+    def __repr__(self) -> str:
+        table = [_HEADINGS, *self._cells()]
+        widths = [max(map(len, column)) for column in zip(*table)]
+        align = (str.ljust, str.ljust, str.rjust, str.rjust, str.rjust, str.ljust)
+        lines = ["  ".join(pad(*cell) for pad, *cell in zip(align, row, widths)).rstrip() for row in table]
+        return "\n".join([self.name, *lines, *self._totals()])
+
+    def _repr_html_(self) -> str:
+        row = lambda tag, cells: "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+        body = "".join(row("td", cells) for cells in self._cells())
+        return (
+            f"<table><caption>{html.escape(self.name)}</caption><thead>{row('th', _HEADINGS)}</thead>"
+            f"<tbody>{body}</tbody></table><p>{'<br>'.join(self._totals())}</p>"
+        )
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws how the latency builds up from op to op, and returns the matplotlib axes."""
+        try:
+            import matplotlib.pyplot as plt
+        except ImportError as error:
+            raise ImportError('Plots need the `plot` extra: in a clone, run pip install ".[plot]"') from error
+        bars, reached = [], Fraction(0)
+        for label, latency in [
+            *((f"{r.op}  {r.source}", r.latency) for r in self.rows),
+            ("output", self.latency),
+        ]:
+            if min(latency, self.latency) > reached:
+                bars.append((label, reached, min(latency, self.latency) - reached))
+                reached += bars[-1][2]
+        bars.append(("waiting for a pulse", reached, Fraction(self.pulse)))
+        labels, starts, widths = zip(*bars)
+        ax = ax or plt.subplots(figsize=(7, 1.2 + 0.3 * len(bars)), layout="constrained")[1]
+        colours = ["C0"] * (len(bars) - 1) + ["0.7"]
+        drawn = ax.barh(
+            range(len(bars)), list(map(float, widths)), left=list(map(float, starts)), color=colours
+        )
+        ax.bar_label(drawn, [f"+{float(width):g}" for width in widths], padding=3)
+        ax.set_yticks(range(len(bars)), labels, parse_math=False)
+        ax.set_title(f"Latency of {self.name}", parse_math=False)
+        ax.set(
+            xlabel="frames of input",
+            xlim=(0, 1.12 * float(reached + self.pulse)),
+            ylim=(len(bars) - 0.4, -0.6),
+        )
+        return ax
+
+
+def describe(name: str, plan: Plan, layout: StateLayout) -> Description:
+    """Each history is listed with the op that looks furthest back into it."""
+    histories: dict[Node | None, list[Wire]] = {}
+    for wire, history in plan.histories.items():
+        histories.setdefault(history.reader, []).append(wire)
+    rate = lambda node: Fraction(plan.pulse(node if node.is_signal else node.inputs[0].node), plan.frames)
+    rows = []
+    for node, schedule in plan.schedules.items():
+        wires = histories.get(node, [])
+        if not (size := sum(map(layout.bytes_of, [node, *wires]))):
+            continue
+        kept = [plan.histories[wire] for wire in wires]
+        ways = [schedule.explain()] if schedule.explain else [h.op.explain(h.chunk) for h in kept]
+        line = node.site.line() if node.site else None
+        source = f"{os.path.basename(line[0])}:{line[1]}" if line else ""
+        way = "; ".join(dict.fromkeys(ways)) or "xla (it needs no kernel)"
+        rows.append(Row(node.op.label or "delay", source, rate(node), schedule.delay, size, way))
+
+    # How far before a step's own input lies the oldest frame that a node's chunk depends on.
+    reach: dict[Node, float] = {}
+    looks_back = lambda read: reach[read.wire.node] + float(plan.back(read) / rate(read.wire.node))
+    for node, schedule in plan.schedules.items():
+        flowing = [looks_back(read) for read in schedule.reads if not read.wire.node.generated]
+        own = math.inf if schedule.memory is None else schedule.memory and float(schedule.memory / rate(node))
+        reach[node] = max([*flowing, *(reach[wire.node] for wire in node.signals[:1]), 0]) + own
+    field = max(looks_back(read) + float(1 / rate(read.wire.node)) for read in plan.results)
+    return Description(
+        name,
+        tuple(rows),
+        plan.frames,
+        max(-read.start / rate(read.wire.node) for read in plan.results),
+        None if math.isinf(field) else max(math.ceil(field), 1),
+        size_in_bytes(jax.eval_shape(layout.init)),
+    )

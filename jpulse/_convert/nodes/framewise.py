@@ -1,0 +1,78 @@
+"""Signals in which each frame comes from the same frame of the inputs."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jpulse._convert.graph import Node, Op, Read, Schedule, Span
+from jpulse._convert.nodes.guard import guard, needs_guard
+from jpulse._convert.operations import Operation
+
+if TYPE_CHECKING:
+    from jpulse._convert.execution import Step
+    from jpulse._convert.plan import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Input(Op):
+    """A streamed argument."""
+
+    slot: int
+    label = "input"
+    feeds = True
+
+    def schedule(self, node: Node, plan: "Plan") -> Schedule:
+        return Schedule()
+
+    def step(self, node: Node, step: "Step", windows: Sequence[jax.Array], state: Any) -> Any:
+        return state, [step.inputs[self.slot]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Framewise(Op):
+    """An operation that treats each frame by itself. Inputs that are ready early wait for the rest."""
+
+    operation: Operation
+    label = "alignment"
+    generates = True
+
+    def schedule(self, node: Node, plan: "Plan") -> Schedule:
+        if node.generated:
+            return super().schedule(node, plan)
+        flowing, pulse = [wire for wire in node.signals if not wire.node.generated], plan.pulse(node)
+        delay = max(map(plan.delay, flowing))
+        ready = max(plan.schedules[wire.node].ready for wire in flowing)
+        if plan.ready(node) or any(plan.lead(wire) < ready * pulse - delay for wire in flowing):
+            delay = max(delay, ready * pulse, plan.ready(node) * pulse)
+        return Schedule(delay, [Read(wire, -delay, pulse) for wire in node.signals], ready)
+
+    def step(self, node: Node, step: "Step", windows: Sequence[jax.Array], state: Any) -> Any:
+        return state, self._apply(node, step, windows, step.plan.pulse(node), lambda: step.valid(node))
+
+    def lead(self, node: Node, step: "Step", frames: int, state: Any) -> Sequence[jax.Array]:
+        frames = 1 if all(map(step.lead_is_uniform, node.signals)) else frames
+        leads = [step.early(Read(wire, 0, frames)) for wire in node.signals]
+        return self._apply(node, step, leads, frames, lambda: jnp.full(frames, step.is_ready(node)))
+
+    def generate(self, node: Node, step: "Step", span: Span) -> Sequence[jax.Array]:
+        signals = [step.generate(wire, span) for wire in node.signals]
+        return self._apply(node, step, signals, span.frames, None)
+
+    def _apply(
+        self,
+        node: Node,
+        step: "Step",
+        signals: Sequence[jax.Array],
+        frames: int,
+        valid: Callable[[], jax.Array] | None,
+    ) -> Sequence[jax.Array]:
+        name = self.operation.name if needs_guard(self.operation.name) else None
+        if name and valid:
+            mask = valid()
+            signals = [guard(x, mask, wire.axis, name) for wire, x in zip(node.signals, signals)]
+        rest = iter(signals)
+        operands = [next(rest) if wire.node.is_signal else step.fixed(wire, name) for wire in node.inputs]
+        return self.operation.function(frames, *operands)

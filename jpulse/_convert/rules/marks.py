@@ -1,0 +1,91 @@
+"""Rules for jpulse's own whole-signal functions, and for those that users have given a rule."""
+
+import functools
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jpulse import _marks
+from jpulse._convert.graph import Op, Wire
+from jpulse._convert.lowering import Lowering
+from jpulse._convert.nodes.attention import Attention
+from jpulse._convert.nodes.positions import Rotary
+from jpulse._convert.nodes.recurrences import LinearRecurrence, UserRule
+from jpulse._convert.refusal import Refusal
+from jpulse._convert.rules.framewise import each_frame
+from jpulse._convert.tracing import structure
+from jpulse._convert.values import Equation, Value, constant
+from jpulse._ops.gather import Lookup
+from jpulse._signal.attention import Attend
+from jpulse._signal.custom import Custom
+from jpulse._signal.recurrence import Recur
+from jpulse._signal.rotary import Rotate
+
+
+def marked(lowering: Lowering, equation: Equation) -> Sequence[Wire | Value]:
+    inputs, (out,), function, in_axes = equation.inputs, equation.outputs, equation.params["function"], ()
+    while isinstance(function, _marks.Mapped):
+        function, in_axes = function.function, (*in_axes, function.in_axes)  # type: ignore[assignment]
+    if isinstance(function, Custom):
+        return _custom(lowering, equation, function, in_axes)
+    constant(equation.each("function"), "one of its settings")
+    if isinstance(function, Lookup):
+        if len(out.axes) == 1 and not inputs[0].axes:
+            return each_frame(lowering, equation)
+        take = lambda data, indices: jnp.take(data, indices, function.axis)
+        return _inlined(lowering, equation, _mapped(take, in_axes))
+    takes = function.takes_batch_axes(len(inputs))
+    axis = len(out.shape) + (function.axis if isinstance(function, Recur) else -3)
+    if len(out.axes) == 1 and out.axis != axis and not in_axes:
+        is_batch = isinstance(function, Recur) or out.axis < axis
+        if is_batch and not any(x.axes for x, taken in zip(inputs, takes) if not taken):
+            return each_frame(lowering, equation)
+    if out.axes != (axis,) or in_axes or any(x.axes not in ((), (axis,)) for x in inputs):
+        raise Refusal(
+            "time is not on the axis where it is expected, or its tables are mapped over",
+            "pass signals as [..., time, heads, dim], and put a batch of tables into the heads",
+        )
+    ops: dict[type, Any] = {Attend: Attention, Rotate: Rotary, Recur: LinearRecurrence}
+    return [_signal(lowering, equation, ops[type(function)](function))]
+
+
+def _signal(lowering: Lowering, equation: Equation, op: Op) -> Wire:
+    (out,), wires = equation.outputs, [lowering.stream(lowering.wire(x)) for x in equation.inputs]
+    return lowering.signal(op, wires, out.type(), out.sizes(out.axis))
+
+
+def _mapped(function: Any, in_axes: Sequence[Any]) -> Any:
+    return functools.reduce(jax.vmap, reversed(in_axes), function)
+
+
+def _inlined(lowering: Lowering, equation: Equation, function: Any) -> list[Value]:
+    types = lambda eqn: [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
+    jaxprs = [jax.make_jaxpr(function)(*types(eqn)) for eqn in equation.eqns]
+    constant([structure(jaxpr) for jaxpr in jaxprs], "what it does")
+    return lowering.call(jaxprs, equation.inputs, equation.site)
+
+
+def _custom(lowering: Lowering, equation: Equation, rule: Custom, in_axes: Sequence[Any]) -> list[Wire]:
+    (x, *others), (out,), axis = equation.inputs, equation.outputs, rule.axis + len(in_axes)
+    if any(axes[0] is None for axes in in_axes):
+        raise Refusal("a vmap around it leaves its signal unbatched", "broadcast the signal over that batch")
+    if x.axes == out.axes == (0,) and in_axes and not any(other.axes for other in others):
+        return each_frame(lowering, equation)
+    if x.axes != (axis,) or out.axes != (axis,) or any(other.axes for other in others):
+        raise Refusal(
+            f"its rule is for time on axis {rule.axis} of its first argument and result, and nowhere else",
+            "give custom_stream the right `axis`, and stack several signals into one",
+        )
+    layouts = []
+    for function in equation.each("function"):
+        layouts.append(functools.reduce(lambda f, _: f.function, in_axes, function).layout)
+    constant(layouts, "one of its arguments")
+    growth = lambda sizes: (
+        (sizes[-1] - sizes[0]) * lowering.pulse / (lowering.lengths[-1] - lowering.lengths[0])
+    )
+    rate = Fraction(*(max(1, round(growth(value.sizes(axis)))) for value in (out, x)))
+    op = UserRule(rule, tuple(in_axes), rate, getattr(rule.fn, "__name__", "custom rule"))
+    return [_signal(lowering, equation, op)]

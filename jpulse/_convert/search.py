@@ -1,0 +1,374 @@
+"""Chooses the lengths to trace at, until a graph explains them all and nothing is left in doubt."""
+
+import collections
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jpulse._convert import tracing
+from jpulse._convert.arguments import Signature
+from jpulse._convert.graph import Wire
+from jpulse._convert.lengths import Length, divisors
+from jpulse._convert.lowering import Lowering
+from jpulse._convert.measuring import Measures
+from jpulse._convert.merging import merge
+from jpulse._convert.plan import Plan
+from jpulse._convert.refusal import Refusal
+from jpulse._convert.rules import rule_for
+from jpulse._convert.tracing import Trace, Tracer
+from jpulse._types import STREAMED, role
+from jpulse.pallas.primitive import Implementation
+
+_LONG = 4096  # One trace has at least this many frames, and 64 pulses.
+_FARTHEST = 2**24  # One more is this long, if NumPy-built constants allow.
+_MOST_CONSTANT_BYTES = 2**27
+_MOST_SECONDS_TO_FIND_A_LENGTH = 10
+
+
+def convert(
+    fn: Callable[..., Any], arguments: Sequence[Any], implementation: Implementation
+) -> tuple[Plan, Any]:
+    """The plan of a stream that equals `fn`, and the structure of its results."""
+    tracer = Tracer(fn, Signature(arguments), implementation)
+    try:
+        search = _settle(tracer)
+        return Plan(search.measures, search.padded, search.min_length, implementation), search.base.out_tree
+    except Refusal as refusal:
+        if refusal.provisional and (multiple := _multiple_that_would_do(fn, arguments, tracer.signature)):
+            refusal.repair = (
+                f"declare that the signal is zero-padded to a multiple of {multiple}, "
+                f"with Pulse(..., multiple={multiple})"
+            )
+        if refusal.site is None or refusal.site.line() is None:
+            refusal.line = refusal.line or tracing.first_line(fn)
+        raise refusal.public() from None
+
+
+def _settle(tracer: Tracer) -> "Search":
+    """Short traces are cheap, but a long pad or window hides in them. So it tries longer ones in turn."""
+    shortest, first = max(64, 8 * tracer.signature.frames), None
+    while True:
+        search = Search(tracer, shortest)
+        try:
+            return search.run()
+        except Refusal as refusal:
+            first = first or refusal
+            longer = search.next_shortest() if refusal.provisional else None
+            if longer is None:
+                # Nothing is learned from a function's raising at ever greater lengths.
+                raise (first if refusal.provisional and refusal.site is None else refusal) from None
+        except _NoLength as failure:
+            longer = 16 * shortest if shortest < _FARTHEST // 16 and failure.may_be_too_short else None
+            if longer is None:
+                raise first or failure.error from None
+        shortest = longer
+
+
+def _multiple_that_would_do(
+    fn: Callable[..., Any], arguments: Sequence[Any], signature: Signature
+) -> int | None:
+    position = [role(argument) for argument in arguments].index(STREAMED)
+
+    def period_with(multiple: int) -> int | None:
+        (first, *rest), tree = jax.tree.flatten(arguments[position])
+        changed = tree.unflatten([dataclasses.replace(first, multiple=multiple), *rest])
+        tracer = Tracer(fn, Signature([*arguments[:position], changed, *arguments[position + 1 :]]), None)
+        try:
+            return Search(tracer, max(64, 8 * signature.frames)).run().measures.period
+        except (Refusal, _NoLength):
+            return None
+
+    if signature.pulses[0].multiple % signature.frames == 0 or not (period := period_with(signature.frames)):
+        return None
+    fewer = [m for m in divisors(signature.frames)[:-1] if m % period == 0 and m > 1]
+    return next((m for m in fewer[:4] if period_with(m)), signature.frames)
+
+
+@dataclasses.dataclass
+class _NoLength(Exception):
+    """The function raised at every length that was tried."""
+
+    error: Exception
+    may_be_too_short: bool
+
+
+class Search:
+    """One attempt, from traces of `shortest` frames on.
+
+    Attributes:
+        base: the first trace. Lengths that differ from its own by a multiple of `grid` are accepted too.
+        traces: all that the graph has to explain.
+        multiple: the function insists, by raising, on lengths that differ from the base's by this.
+    """
+
+    measures: Measures
+    min_length: int
+
+    def __init__(self, tracer: Tracer, shortest: int) -> None:
+        self.tracer, self.shortest, self.frames = tracer, shortest, tracer.signature.frames
+        self.traces: dict[int, Trace] = {}
+        self.tried: set[int] = set()
+        self.multiple = 1
+        self.cost = (0, 0)
+
+    def run(self) -> "Search":
+        self.base, self.grid = self._first_trace()
+        start, frames = self.base.length, self.frames
+        self.long = self._required(self._on_grid(max(_LONG, 64 * frames, 2 * start)) + self.grid)
+        self.cost = tracing.growth(self.base, self.long)
+        if self.base.structure != self.long.structure:
+            self._check_for_loop()
+        step = self.tracer.signature.pulses[0].multiple
+        self._add(
+            start, self.long.length, start + self.grid, start + 1, start + step + 1, start + frames - step
+        )
+        self._explain()
+        self._look_far()
+        self._look_near()
+        return self
+
+    def next_shortest(self) -> int | None:
+        """Where the next attempt starts, if one is affordable."""
+        rank, gain = self.cost
+        if not hasattr(self, "long"):
+            return None
+        if rank > 1:
+            longer = 4 * self.shortest if self.shortest >= 1024 else 1024
+            return longer if longer <= max(_LONG, 8 * self.frames) else None
+        longer = 32 * self.shortest
+        affordable = gain * 2 * longer / self.long.length <= _MOST_CONSTANT_BYTES
+        return longer if affordable and longer <= _FARTHEST // 4 else None
+
+    def _first_trace(self) -> tuple[Trace, int]:
+        unit = math.lcm(self.frames, self.tracer.signature.pulses[0].multiple)
+        deadline, errors = time.monotonic() + _MOST_SECONDS_TO_FIND_A_LENGTH, []
+        for length, grid in _candidates(self.shortest, unit):
+            if trace := self.tracer(length):
+                grids = (unit * n for n in (*range(1, 9), *(2**n for n in range(4, 13))))
+                found = next((g for g in itertools.chain(grids, [grid]) if self.tracer(length + g)), None)
+                if found is None:
+                    raise self._cannot_go_on(length + grid)
+                return trace, found
+            errors.append(self.tracer.error(length))
+            # An error that neither mentions a size nor comes from a check has nothing to do with the length.
+            unrelated = len(errors) == 3 and len(set(map(str, errors))) == 1
+            if (
+                unrelated and not isinstance(errors[0], AssertionError | ValueError)
+            ) or time.monotonic() > deadline:
+                raise _NoLength(errors[0], False)
+        raise _NoLength(errors[0], self.shortest < 2**16)
+
+    def _on_grid(self, length: int) -> int:
+        return length + (self.base.length - length) % self.grid
+
+    def _required(self, length: int) -> Trace:
+        if trace := self.tracer(length):
+            return trace
+        raise self._cannot_go_on(length)
+
+    def _cannot_go_on(self, length: int) -> Refusal:
+        repair = (
+            "make it accept signals of any great length; for a table of positions, index it with jnp.arange"
+        )
+        return tracing.failure(self.tracer.error(length), length, repair)
+
+    def _check_for_loop(self) -> None:
+        """A Python loop over frames is refused before it is traced at greater lengths still."""
+        if len(self.long.jaxpr.eqns) > 1.5 * len(self.base.jaxpr.eqns):
+            tracing.check_same_arithmetic(self.base, self.long)
+            if len(self.long.jaxpr.eqns) > len(self.base.jaxpr.eqns) + 100:
+                raise tracing.branches()
+
+    def _add(self, *lengths: int) -> None:
+        """Takes in the traces at these lengths, each with another of its structure for comparison."""
+        self.tried.update(lengths)
+        for trace in filter(None, map(self.tracer, lengths)):
+            self.traces[trace.length] = trace
+        for family in self._families():
+            first = family[0].length
+            if family[-1].length - first >= min(self.shortest, self.long.length - self.base.length):
+                continue
+            for distance in (
+                self.long.length - self.base.length,
+                self.shortest * self.grid // self.frames,
+                self.grid,
+            ):
+                twin = self.tracer(first + distance // self.grid * self.grid)
+                if twin and twin.structure == family[0].structure:
+                    self.traces[twin.length] = twin
+                    break
+            else:
+                tracing.check_same_arithmetic(family[0], self.long)
+                refusal = tracing.branches()
+                refusal.provisional = True
+                raise refusal
+
+    def _families(self) -> list[list[Trace]]:
+        families = collections.defaultdict(list)
+        for length in sorted(self.traces):
+            families[self.traces[length].structure].append(self.traces[length])
+        return sorted(families.values(), key=lambda family: family[0].structure != self.long.structure)
+
+    def _measure(self) -> Measures:
+        outputs: list[Wire] = []
+        for family in self._families():
+            if family[0].out_tree != self.base.out_tree:
+                raise tracing.branches()
+            lowered = Lowering(family, self.tracer.signature, rule_for).outputs()
+            outputs = merge(outputs, lowered) if outputs else lowered
+        if not outputs:
+            raise Refusal("it returns no array", "return a value for every frame")
+        return Measures(outputs, self.tracer.signature)
+
+    def _explain(self) -> None:
+        """Traces wherever the graph leaves a doubt, until it leaves none."""
+        for _ in range(40):
+            self.measures = self._measure()
+            self._explain_rejections()
+            wanted = self._wanted()
+            if not wanted:
+                self._find_padding()
+                return
+            self._add(*wanted)
+        raise tracing.branches()
+
+    def _accepts(self, lengths: Any) -> np.ndarray:
+        lengths = np.asarray(lengths)
+        return self.measures.accepts(lengths) & ((lengths - self.base.length) % self.multiple == 0)
+
+    def _explain_rejections(self) -> None:
+        """The function may raise where its shapes would fit, as an `assert` on the length does."""
+        rejected = [n for n in sorted(self.tried) if n >= self.base.length and not self.tracer(n)]
+        if not self._accepts(rejected).any():
+            return
+        self.multiple = next(m for m in divisors(self.grid) if self.tracer(self.base.length + m))
+        self.traces.setdefault(
+            self.base.length + self.multiple, self._required(self.base.length + self.multiple)
+        )
+        unexplained = [n for n in rejected if self._accepts(n)] + [
+            n for n in self.traces if not self._accepts(n)
+        ]
+        if unexplained:
+            repair = "accept every length, or every multiple of some number"
+            raise tracing.failure(self.tracer.error(rejected[0]), rejected[0], repair)
+
+    def _wanted(self) -> list[int]:
+        """Few lengths that put every rounding at both its extremes."""
+        lengths = self.base.length + np.arange(math.lcm(self.measures.cycle, self.multiple))
+        accepted, seen, wishes = self._accepts(lengths), np.array(list(self.traces)), {}
+        for phase in self.measures.phases:
+            phases = phase(lengths)
+            for extreme in {phases[accepted].min(), phases[accepted].max()} - set(phase(seen)):
+                wish = accepted & (phases == extreme)
+                wishes[wish.tobytes()] = wish
+            # A length that seems not to fit may yet be cropped or padded to fit.
+            wish = ~accepted & (phases == phases.max())
+            if wish.any() and phases.max() not in phase(np.array(list(self.tried))):
+                wishes[wish.tobytes()] = wish
+        untried, wanted = ~np.isin(lengths, list(self.tried)), []
+        pending = [wish & untried for wish in wishes.values() if (wish & untried).any()]
+        while pending:
+            best = int(np.argmax(np.sum(pending, axis=0)))
+            wanted.append(int(lengths[best]))
+            pending = [wish for wish in pending if not wish[best]]
+        return wanted
+
+    def _find_padding(self) -> None:
+        cycle = math.lcm(self.measures.cycle, self.multiple)
+        accepted = np.flatnonzero(self._accepts(np.arange(2 * cycle)))
+        self.padded = accepted[np.searchsorted(accepted, np.arange(cycle))]
+
+    def _pad(self, length: Any) -> Any:
+        return length - length % len(self.padded) + self.padded[length % len(self.padded)]
+
+    def _look_far(self) -> None:
+        """Looks for anything that changes at a much greater length."""
+        (rank, gain), fastest = self.cost, max(x.rate for x in self.measures.lengths.values())
+        reach = min(_FARTHEST, int(2**29 / fastest))
+        if gain:
+            reach = 0 if rank > 1 else min(reach, self.long.length * _MOST_CONSTANT_BYTES // (8 * gain))
+        if reach > 4 * self.long.length and (far := self.tracer(self._on_grid(reach))):
+            if far.structure != self.long.structure:
+                tracing.check_same_arithmetic(self.long, far)
+            self._add(far.length)
+        self.tracer.check_no_branch_beyond(max(self.traces), math.lcm(self.grid, len(self.padded)))
+
+    def _least(self, needs: Sequence[tuple[Length, int]], or_empty: bool = False) -> int:
+        """The least length from which each signal has the frames asked of it, or every output has none."""
+        distinct = {(id(length), frames): (length, frames) for length, frames in needs if not length.endless}
+        lengths = np.arange(1, self.base.length + len(self.padded))
+        padded, short = self._pad(lengths), np.zeros(len(lengths), bool)
+        for length, frames in distinct.values():
+            if length.table.min() < frames:
+                short |= length(padded) < frames
+        if or_empty:
+            short &= np.any([self.measures.lengths[x.node](padded) > 0 for x in self.measures.outputs], 0)
+        return int(lengths[short].max(initial=0)) + 1
+
+    def _look_near(self) -> None:
+        """Finds `min_length`, and checks that short signals are no special case."""
+        needs, every = self.measures.needs(), self.measures.lengths.values()
+        least = max(self._least(needs), self._least([(length, 0) for length in every], or_empty=True))
+        self.min_length = _first_true(self._has_predicted_shape, least, self.base.length)
+        # Below two frames JAX takes short cuts that leave nothing to compare.
+        regular = max(self.min_length, self._least([(length, 2) for length in every]))
+        middle = math.isqrt(regular * self.base.length)
+        lengths = sorted({int(self._pad(n)) for n in (regular, middle) if n < self.base.length})
+        for trace in filter(None, map(self.tracer, lengths)):
+            if trace.structure not in {other.structure for other in self.traces.values()}:
+                tracing.check_same_arithmetic(trace, self.long)
+        if self._explains(lengths):
+            return
+        self._explain()
+        for trace in filter(None, map(self.tracer, lengths)):
+            tracing.check_same_arithmetic(trace, self.long)
+        self.min_length = _first_true(
+            lambda n: self._explains([int(self._pad(n))]), regular, self.base.length
+        )
+
+    def _has_predicted_shape(self, length: int) -> bool:
+        padded = int(self._pad(length))
+        trace = self.tracer(padded)
+        frames = lambda wire: max(0, int(self.measures.lengths[wire.node](padded)))
+        predicted = [wire.type.of(frames(wire)).shape for wire in self.measures.outputs]
+        return trace is not None and [aval.shape for aval in trace.jaxpr.out_avals] == predicted
+
+    def _explains(self, lengths: Sequence[int]) -> bool:
+        """Whether one graph serves for these lengths too. They are not kept."""
+        kept = dict(self.traces), set(self.tried)
+        try:
+            self._add(*lengths)
+            self._measure()
+        except Refusal:
+            return False
+        finally:
+            self.traces, self.tried = kept
+        return all(map(self._has_predicted_shape, lengths))
+
+
+def _candidates(shortest: int, unit: int) -> Iterator[tuple[int, int]]:
+    """Lengths that a choosy function might accept, each with the step to the next such."""
+    up_to = lambda grid: -(-shortest // grid) * grid
+    yield up_to(unit), unit
+    yield from ((up_to(unit) + extra, unit) for extra in range(1, 9))
+    for factor in (2**6, 2**9, 3 * 5 * 7, 2**7 * 3 * 5, 2**12, 2**7 * 3**2 * 5**2, 2 * 3**2 * 5 * 7**2):
+        yield up_to(grid := math.lcm(unit, factor)), grid
+    yield from ((up_to(unit) + extra, unit) for extra in range(9, min(unit, 1024)))
+
+
+def _first_true(holds: Callable[[int], bool], low: int, high: int) -> int:
+    """The least number from `low` on at which `holds` does. It is known to at `high`, and likely at `low`."""
+    reach = 1
+    while low + reach - 1 < high and not holds(low + reach - 1):
+        low, reach = low + reach, 2 * reach
+    high = min(high, low + reach - 1)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if holds(middle) else (middle + 1, high)
+    return low

@@ -1,0 +1,68 @@
+"""The part of a graph that depends on the shared arguments alone, which `prepare` does once."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jpulse._convert.graph import Node, Source, Wire, upstream
+from jpulse._convert.nodes.fixed import Apply, Argument, Constant
+
+
+class Weights:
+    """Attributes:
+    nodes: those that `prepare` stands in for.
+    kept: their results that a step needs.
+    """
+
+    def __init__(self, graph: Sequence[Node]) -> None:
+        self.nodes: set[Node] = set()
+        on_arguments: set[Node] = set()
+        for node in graph:
+            if not node.is_signal and node.source == Source.WEIGHTS and not node.signals:
+                if all(wire.node in self.nodes for wire in node.inputs):
+                    self.nodes.add(node)
+                    if isinstance(node.op, Argument) or _is_costly(node):
+                        on_arguments.add(node)
+                    if any(wire.node in on_arguments for wire in node.inputs):
+                        on_arguments.add(node)
+        # Small constants and broadcasts are better left to the step, where XLA folds or fuses them.
+        needed = {wire for node in graph if node not in self.nodes for wire in node.inputs}
+        for node in reversed(graph):
+            used = any(Wire(node, output) in needed for output in range(len(node.types)))
+            if node in self.nodes and used and (node not in on_arguments or _only_grows(node)):
+                self.nodes.remove(node)
+                needed.update(node.inputs)
+        self.kept = sorted(
+            (w for w in needed if w.node in self.nodes), key=lambda w: (w.node.order, w.output)
+        )
+
+    def compute(self, arguments: Mapping[int, jax.Array]) -> tuple[jax.Array, ...]:
+        """The kept values, from the array in each shared slot."""
+        results: dict[Node, Sequence[jax.Array]] = {}
+        for node in upstream(self.kept):
+            if isinstance(node.op, Apply):
+                results[node] = node.op.operation.function(0, *(results[x][i] for x, i in node.inputs))
+            elif isinstance(node.op, Argument):
+                results[node] = [arguments[node.op.slot]]
+            elif isinstance(node.op, Constant):
+                results[node] = [jnp.asarray(node.op.contents.array)]
+        return tuple(results[node][output] for node, output in self.kept)
+
+
+def _size(node: Node) -> int:
+    return sum(math.prod(kind.shape) for kind in node.types)
+
+
+def _is_costly(node: Node) -> bool:
+    return isinstance(node.op, Constant) and _size(node) > 2**12
+
+
+def _only_grows(node: Node) -> bool:
+    """Whether a node merely spreads its input out, so that keeping it would make a step read more."""
+    if not isinstance(node.op, Apply):
+        return False
+    name, (kind, *_), given = node.op.operation.name, node.types, [wire.type for wire in node.inputs]
+    widens = name == "convert_element_type" and kind.dtype.itemsize > given[0].dtype.itemsize
+    return widens or (name == "broadcast_in_dim" and math.prod(kind.shape) > math.prod(given[0].shape))
