@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jpulse._marks import converting
+
 _PIECES = 16
 # Below this many elements a temporary costs less than the pieces do.
 _LARGE = 2**14
@@ -25,8 +27,10 @@ def chain_rule(df: Callable, saved: Sequence[Array], tangent: Array, shape: Shap
     slope = df(*saved)
     whole = lambda tangent: _times(slope, jnp.broadcast_to(tangent, shape), dtype)
     size = math.prod(shape)
-    small = jax.export.is_symbolic_dim(size) or size < max(_LARGE, 2 * tangent.size)
-    if small or slope.ndim == 0 or any(slope is x for x in saved):
+    # Pieces are cut to fit one shape, while pulsify needs a rule that holds at every length.
+    any_length = converting.value is not None or jax.export.is_symbolic_dim(size)
+    fuses = slope.ndim == 0 or any(slope is x for x in saved)
+    if any_length or fuses or size < max(_LARGE, 2 * tangent.size):
         return whole(tangent)
     in_pieces = lambda tangent: _in_pieces(df, saved, tangent, shape, dtype)
     return lax.platform_dependent(tangent, cpu=in_pieces, default=whole)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
+from jpulse._marks import converting
 from jpulse.pointwise._chain_rule import chain_rule
 
 Saves = Literal["nothing", "output", "input"]
@@ -61,28 +62,16 @@ def _define(f: Op, derivatives: Sequence[Derivative], saves: Saves) -> Op:
         dtype = _result_dtype(name, arguments[:arity])
         return f(*_widened(arguments, dtype)).astype(dtype)
 
-    core = jax.custom_jvp(value)
-
-    def jvp(arguments: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-        y = core(*arguments)
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-        # Without the checkpoint JAX would keep the derivative, a new array, in place of what it is made from.
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def push(arguments: Sequence[jax.Array], y: jax.Array, moving: dict[int, jax.Array]) -> jax.Array:
-            saved = {"nothing": [], "output": [y], "input": arguments[:arity]}[saves]
-            terms = []
-            for i, tangent in zip(moving, _widened(list(moving.values()), y.dtype)):
-                if i < arity:
-                    df = functools.partial(_slope, derivatives[i], y.dtype)
-                    terms.append(chain_rule(df, [*saved, *arguments[arity:]], tangent, y.shape, y.dtype))
-                else:
-                    terms.append(_partial_jvp(f, _widened(arguments, y.dtype), i, tangent).astype(y.dtype))
-            return functools.reduce(jnp.add, terms)
-
-        return y, push(arguments, y, moving) if moving else jnp.zeros_like(y)
-
-    core.defjvp(jvp, symbolic_zeros=True)
+    def push(arguments: Sequence[jax.Array], y: jax.Array, moving: dict[int, jax.Array]) -> jax.Array:
+        saved = {"nothing": [], "output": [y], "input": arguments[:arity]}[saves]
+        terms = []
+        for i, tangent in zip(moving, _widened(list(moving.values()), y.dtype)):
+            if i < arity:
+                df = functools.partial(_slope, derivatives[i], y.dtype)
+                terms.append(chain_rule(df, [*saved, *arguments[arity:]], tangent, y.shape, y.dtype))
+            else:
+                terms.append(_partial_jvp(f, _widened(arguments, y.dtype), i, tangent).astype(y.dtype))
+        return functools.reduce(jnp.add, terms)
 
     @functools.wraps(f, updated=())
     def op(*arguments: ArrayLike, **named: ArrayLike) -> jax.Array:
@@ -93,9 +82,28 @@ def _define(f: Op, derivatives: Sequence[Derivative], saves: Saves) -> Op:
         for argument in arguments:
             if not isinstance(argument, jax.Array) or jnp.iscomplexobj(argument):
                 raise TypeError(f"{name} takes real arrays and numbers, not {argument!r}.")
-        return core(*arguments)
+        return _differentiable(value, push)(*arguments)
 
     return jax.jit(op, inline=True)
+
+
+def _differentiable(value: Op, push: Op) -> Op:
+    """`value`, whose tangent is `push(arguments, result, {index: tangent})` for the arguments that move."""
+    core = jax.custom_jvp(value)
+    # JAX traces the rule later, when the conversion that this call belongs to may be over.
+    conversion = converting.value
+
+    def jvp(arguments: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+        y = core(*arguments)
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        if not moving:
+            return y, jnp.zeros_like(y)
+        # Without the checkpoint JAX would keep the derivative, a new array, in place of what it is made from.
+        with converting(conversion):
+            return y, jax.checkpoint(push, prevent_cse=False)(arguments, y, moving)
+
+    core.defjvp(jvp, symbolic_zeros=True)
+    return core
 
 
 def _result_dtype(name: str, operands: Sequence[jax.Array]) -> np.dtype:

@@ -45,3 +45,12 @@ def test_a_large_pulse_with_a_broadcast_operand():
     np.testing.assert_array_equal(y, np.maximum(x, 0))
     np.testing.assert_array_equal(of_x, (1 + x) / 2)
     np.testing.assert_array_equal(of_floor, ((1 - x) / 2).sum(0))
+
+
+def test_forward_and_second_derivatives_of_a_stream():
+    """The exponent is constant, so its own derivative, NaN for a negative base, must play no part."""
+    x = np.linspace(-2, 2, 7 * 64, dtype=np.float32).reshape(7, 64)
+    stream = jpulse.pulsify(lambda x: pointwise.powf(x, 3.0), jpulse.Pulse((2, 64)))
+    first = lambda x: jax.grad(lambda x: stream.run(x).sum())(x)
+    np.testing.assert_allclose(jax.grad(lambda x: first(x).sum())(x), 6 * x, rtol=1e-5)
+    np.testing.assert_allclose(jax.jvp(stream.run, (x,), (np.ones_like(x),))[1], 3 * x * x, rtol=1e-5)
