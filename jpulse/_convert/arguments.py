@@ -94,7 +94,7 @@ class Signature:
             leaf
             for position, (argument, kind) in enumerate(zip(arguments, self.roles))
             if kind != SHARED
-            for leaf in self._arrays(position, argument)
+            for leaf in self.arrays(position, argument)
         ]
         return self.shared(shared), others
 
@@ -105,7 +105,7 @@ class Signature:
             raise TypeError(f"prepare takes the {len(positions)} shared argument(s), not {len(arguments)}.")
         prepared = [isinstance(argument, Prepared) for argument in arguments]
         if not any(prepared):
-            return [leaf for pair in zip(positions, arguments) for leaf in self._arrays(*pair)]
+            return [leaf for pair in zip(positions, arguments) for leaf in self.arrays(*pair)]
         if not all(prepared):
             raise TypeError("Pass all that `prepare` returned, or none of it.")
         return arguments[0]
@@ -118,7 +118,8 @@ class Signature:
     def _pairs(self) -> list[tuple[Layout, list[Slot]]]:
         return list(zip(self._layouts, self._slots_of))
 
-    def _arrays(self, position: int, argument: Any) -> list[Any]:
+    def arrays(self, position: int, argument: Any) -> list[Any]:
+        """The leaves of one argument that have slots. Raises if the others have changed."""
         expected = self._layouts[position]
         leaves, tree = jax.tree.flatten(argument)
         if tree != expected.tree:

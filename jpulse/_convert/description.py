@@ -12,6 +12,7 @@ import jax
 from jpulse._convert.graph import Node, Wire
 from jpulse._convert.plan import Plan
 from jpulse._convert.state import StateLayout
+from jpulse._extras import needs_extra
 from jpulse._lanes.structure import size_in_bytes
 
 
@@ -93,10 +94,9 @@ class Description:
 
     def plot(self, ax: Any = None) -> Any:
         """Draws how the latency builds up from op to op, and returns the matplotlib axes."""
-        try:
+        with needs_extra("plot"):
             import matplotlib.pyplot as plt
-        except ImportError as error:
-            raise ImportError('Plots need the `plot` extra: in a clone, run pip install ".[plot]"') from error
+
         bars, reached = [], Fraction(0)
         for label, latency in [
             *((f"{r.op}  {r.source}", r.latency) for r in self.rows),

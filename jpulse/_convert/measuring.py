@@ -60,6 +60,11 @@ class Measures:
         fits = [a(lengths) == b(lengths) for a, b in self._equal] + [p(lengths) == 0 for p in self._divisible]
         return np.all([np.ones(lengths.shape, bool), *fits], axis=0)
 
+    def may_broadcast(self, lengths: np.ndarray) -> np.ndarray:
+        """Whether signals of unequal length meet at each length, one of them with a single frame."""
+        pairs = [(a(lengths), b(lengths)) for a, b in self._equal]
+        return np.any([lengths < 0, *((a != b) & ((a == 1) | (b == 1)) for a, b in pairs)], axis=0)
+
     def needs(self) -> list[tuple[Length, int]]:
         """Signals whose first or last frames are used, each with how many it must have."""
         needs = []
@@ -120,7 +125,8 @@ class Measures:
         if given and (length := node.op.length(given)):
             self._constrain(node, given)
             return length
-        bases = [*([given] if given and not given.endless else []), *self._bases.values()]
+        own = [given, given.floored(node.op.rate().numerator, 0, 1)] if given and not given.endless else []
+        bases = [*own, *self._bases.values()]
         if found := fit(node.sizes, self._rates[node], bases, node.op.likely_offset()):
             self.phases += found[1]
             return found[0]

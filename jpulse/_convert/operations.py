@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, Literal
 
 from jpulse import _marks
 from jpulse._convert.graph import Same
-from jpulse._convert.refusal import varies
+from jpulse._convert.refusal import Refusal, Site, varies
+from jpulse._convert.tracing import structure
 
 # The parameter that holds the body of each primitive that merely calls one.
 CALLS = {
@@ -252,64 +254,87 @@ def _cond(eqns: Sequence[Any], sizes: Sizes) -> Operation:
     return Operation("cond", (branches, platforms), function)
 
 
-def _custom_derivative(eqns: Sequence[Any], sizes: Sizes) -> Operation:
-    """The call, with its derivative traced from the original and resized in the same way, if ever needed."""
-    body, name = program([eqn.params["call_jaxpr"] for eqn in eqns], sizes), eqns[0].primitive.name
-    inexact = lambda atoms: [i for i, x in enumerate(atoms) if jnp.issubdtype(x.aval.dtype, jnp.inexact)]
-    inputs, outputs = inexact(eqns[0].invars), inexact(eqns[0].outvars)
-    pick = lambda values, places: [values[i] for i in places]
-    forward_mode = name == "custom_jvp_call"
+def _inexact(atoms: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(i for i, x in enumerate(atoms) if jnp.issubdtype(x.aval.dtype, jnp.inexact))
+
+
+def _pick(values: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    return [values[i] for i in places]
+
+
+def _derivative(eqns: Sequence[Any], sizes: Sizes, moving: Sequence[int], forward: bool) -> Operation:
+    """From the operands and the tangents of the `moving` ones, the tangents of the inexact results.
+
+    Backwards, it goes from the operands and those results' cotangents to the cotangents of the moving operands.
+    """
+    outputs = _inexact(eqns[0].outvars)
 
     def trace(eqn: Any) -> Any:
         def differentiate(arrays: list[Any], directions: list[Any]) -> Any:
-            def call(*moving: Any) -> list[Any]:
-                operands = [dict(zip(inputs, moving)).get(i, x) for i, x in enumerate(arrays)]
-                return pick(
-                    eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params)), outputs
-                )
+            def call(*moved: Any) -> list[Any]:
+                operands = [dict(zip(moving, moved)).get(i, x) for i, x in enumerate(arrays)]
+                return _pick(eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params)), outputs)
 
-            if forward_mode:
-                return jax.jvp(call, pick(arrays, inputs), directions)[1]
-            return jax.vjp(call, *pick(arrays, inputs))[1](directions)
+            if forward:
+                return jax.jvp(call, _pick(arrays, moving), directions)[1]
+            return jax.vjp(call, *_pick(arrays, moving))[1](directions)
 
         types = lambda atoms: [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in atoms]
-        along = pick(eqn.invars, inputs) if forward_mode else pick(eqn.outvars, outputs)
+        along = _pick(eqn.invars, moving) if forward else _pick(eqn.outvars, outputs)
         with jax.default_matmul_precision(None):
             return jax.make_jaxpr(differentiate)(types(eqn.invars), types(along))
 
-    @functools.cache
-    def derivative() -> Operation:
-        # The two longest traces are furthest from any special case of short signals.
-        return program([trace(eqn) for eqn in eqns[-2:]], sizes and sizes[-2:])
+    # The two longest traces are furthest from any special case of short signals.
+    jaxprs = [trace(eqn) for eqn in eqns[-2:]]
+    try:
+        if structure(jaxprs[0]) != structure(jaxprs[-1]):
+            raise varies("its custom derivative")
+        return program(jaxprs, sizes and sizes[-2:])
+    except Refusal as refusal:
+        raise refusal.at(Site(eqns[0].primitive.name, eqns[0].source_info.traceback)).public() from None
+
+
+def _custom_jvp(eqns: Sequence[Any], sizes: Sizes) -> Operation:
+    """The call, with its rule traced from the original and resized in the same way, if ever needed."""
+    body = program([eqn.params["call_jaxpr"] for eqn in eqns], sizes)
+    derivative = functools.cache(lambda moving: _derivative(eqns, sizes, moving, forward=True))
 
     def function(frames: int, *arrays: Any) -> Sequence[Any]:
-        plain = lambda *arrays: list(body.function(frames, *arrays))
-        if forward_mode:
-            with_jvp = jax.custom_jvp(plain)
+        call = jax.custom_jvp(lambda *arrays: list(body.function(frames, *arrays)))
 
-            @with_jvp.defjvp
-            def _(primals: Any, tangents: Any) -> Any:
-                results = with_jvp(*primals)
-                moved = dict(zip(outputs, derivative().function(frames, *primals, *pick(tangents, inputs))))
-                still = lambda x: np.zeros(x.shape, jax.dtypes.float0)
-                return results, [moved[i] if i in moved else still(x) for i, x in enumerate(results)]
+        def rule(primals: Any, tangents: Any) -> Any:
+            moving = tuple(i for i in _inexact(eqns[0].invars) if not isinstance(tangents[i], SymbolicZero))
+            results, moved = call(*primals), derivative(moving).function(frames, *primals, *_pick(tangents, moving))
+            by_place = dict(zip(_inexact(eqns[0].outvars), moved))
+            still = lambda x: np.zeros(x.shape, jax.dtypes.float0)
+            return results, [by_place[i] if i in by_place else still(x) for i, x in enumerate(results)]
 
-            return with_jvp(*vary_alike(arrays))
+        call.defjvp(rule, symbolic_zeros=True)
+        return call(*vary_alike(arrays))
 
+    return Operation("custom_jvp_call", body, function)
+
+
+def _custom_vjp(eqns: Sequence[Any], sizes: Sizes) -> Operation:
+    body, moving = program([eqn.params["call_jaxpr"] for eqn in eqns], sizes), _inexact(eqns[0].invars)
+    derivative = functools.cache(lambda: _derivative(eqns, sizes, moving, forward=False))
+
+    def function(frames: int, *arrays: Any) -> Sequence[Any]:
         def backward(saved: Any, cotangents: Any) -> Any:
-            pulled = dict(zip(inputs, derivative().function(frames, *saved, *pick(cotangents, outputs))))
-            return tuple(pulled.get(i) for i in range(len(saved)))
+            pulled = derivative().function(frames, *saved, *_pick(cotangents, _inexact(eqns[0].outvars)))
+            return tuple(map(dict(zip(moving, pulled)).get, range(len(saved))))
 
-        with_vjp = jax.custom_vjp(plain)
-        with_vjp.defvjp(lambda *arrays: (with_vjp(*arrays), arrays), backward)
-        return with_vjp(*vary_alike(arrays))
+        call = jax.custom_vjp(lambda *arrays: list(body.function(frames, *arrays)))
+        call.defvjp(lambda *arrays: (call(*arrays), arrays), backward)
+        return call(*vary_alike(arrays))
 
-    return Operation(name, body, function)
+    return Operation("custom_vjp_call", body, function)
 
 
 _WITH_BODIES: dict[str, Callable[[Sequence[Any], Sizes], Operation]] = {
     "scan": _scan,
     "while": _while,
     "cond": _cond,
-    **dict.fromkeys(CUSTOM_DERIVATIVES, _custom_derivative),
+    "custom_jvp_call": _custom_jvp,
+    "custom_vjp_call": _custom_vjp,
 }

@@ -239,7 +239,7 @@ class Search:
         raise tracing.branches()
 
     def _accepts(self, lengths: Any) -> np.ndarray:
-        lengths = np.asarray(lengths)
+        lengths = np.asarray(lengths, np.int64)
         return self.measures.accepts(lengths) & ((lengths - self.base.length) % self.multiple == 0)
 
     def _explain_rejections(self) -> None:
@@ -315,9 +315,13 @@ class Search:
         """Finds `min_length`, and checks that short signals are no special case."""
         needs, every = self.measures.needs(), self.measures.lengths.values()
         least = max(self._least(needs), self._least([(length, 0) for length in every], or_empty=True))
+        short = np.arange(least, self.base.length)
+        stretched = (int(n) for n in short[self.measures.may_broadcast(short)][::-1] if self.tracer(int(n)))
+        least = next(stretched, least - 1) + 1
         self.min_length = _first_true(self._has_predicted_shape, least, self.base.length)
-        # Below two frames JAX takes short cuts that leave nothing to compare.
-        regular = max(self.min_length, self._least([(length, 2) for length in every]))
+        # With no frame to spare, JAX takes short cuts that leave nothing to compare.
+        spare = [*((length, 2) for length in every), *((length, frames + 1) for length, frames in needs)]
+        regular = max(self.min_length, self._least(spare))
         middle = math.isqrt(regular * self.base.length)
         lengths = sorted({int(self._pad(n)) for n in (regular, middle) if n < self.base.length})
         for trace in filter(None, map(self.tracer, lengths)):

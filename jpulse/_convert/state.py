@@ -58,7 +58,8 @@ class StateLayout:
                 self.small[wire] = [wire.type.of(history.op.history)]
         for owner, types in list(self.small.items()):
             if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in types):
-                self.inits[owner] = lambda types=self.small.pop(owner): [jnp.zeros_like(x) for x in types]
+                self.inits[owner] = lambda types=types: [jnp.zeros_like(x) for x in types]
+                del self.small[owner]
 
     def init(self) -> StreamState:
         sizes: dict[str, int] = collections.Counter()

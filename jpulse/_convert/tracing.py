@@ -18,7 +18,9 @@ from jpulse.pallas.primitive import Implementation
 
 # Primitives that come and go with the length for innocent reasons: JAX drops them when they change nothing.
 _MOVEMENT = frozenset(
-    ["broadcast_in_dim", "concatenate", "convert_element_type", "copy", "jit", "pad", "reshape", "rev", "slice", "squeeze", "tile", "transpose"]
+    """
+    broadcast_in_dim concatenate convert_element_type copy jit pad reshape rev slice squeeze tile transpose
+    """.split()
 )
 
 

@@ -13,7 +13,12 @@ from jax import lax
 
 # Finite, with finite derivatives, on all finite input.
 _HARMLESS = frozenset(
-    ["abs", "add", "add_any", "and", "argmax", "argmin", "atan", "broadcast_in_dim", "ceil", "clamp", "complex", "concatenate", "conj", "conv_general_dilated", "convert_element_type", "copy", "cos", "cumsum", "dot_general", "dynamic_slice", "erf", "eq", "fft", "floor", "ge", "gt", "imag", "le", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pad", "real", "reduce_max", "reduce_min", "reduce_sum", "reshape", "rev", "round", "select_n", "sign", "sin", "slice", "split", "square", "squeeze", "stack", "stop_gradient", "sub", "tanh", "tile", "transpose", "unstack"]
+    """
+    abs add add_any and argmax argmin atan broadcast_in_dim ceil clamp complex concatenate conj
+    conv_general_dilated convert_element_type copy cos cumsum dot_general dynamic_slice erf eq fft floor ge
+    gt imag le logistic lt max min mul ne neg not or pad real reduce_max reduce_min reduce_sum reshape rev
+    round select_n sign sin slice split square squeeze stack stop_gradient sub tanh tile transpose unstack
+    """.split()
 )
 
 
