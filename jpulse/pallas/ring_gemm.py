@@ -17,6 +17,8 @@ from jpulse.pallas.ring_gemm_plan import Plan
 Rows = tuple[jax.Array, jax.Array, jax.Array]
 
 _MULTIPROCESSORS = 132
+# Past this, XLA on a GPU may store every term of a one-row product, a copy of the ring. Two rows avoid it.
+_LONGEST_FUSED_SUM = 256
 _CACHE_BYTES = 2**19  # XLA copies the seated rings before it multiplies. On a CPU this much stays in cache.
 
 
@@ -41,18 +43,24 @@ def twin(
         dtype, own = jnp.result_type(a, ring), ring.at[lane].get(mode="clip", **present)
         wide = jnp.float32 if dtype in (jnp.bfloat16, jnp.float16) else dtype
         spec = "...mw,...wd->...md" if contracted else "...md,...wd->...mw"
+        # An empty seat borrows lane 0, whose gradient must not see that seat's NaN.
+        a = jnp.where(lane >= 0, a, jnp.zeros_like(a))
         y = jnp.einsum(spec, a, own, precision=precision, preferred_element_type=wide).astype(dtype)
         return jnp.where(lane >= 0, y, jnp.zeros_like(y))
 
     def in_groups(lanes: jax.Array, a: jax.Array) -> jax.Array:
+        if len(lanes) == 1:
+            return product(lanes[0], a[0])[None]
         group = max(1, _CACHE_BYTES * len(ring) // (ring.size * ring.dtype.itemsize))
         return lax.map(lambda seat: product(*seat), (lanes, a), batch_size=group)
 
+    def at_once(lanes: jax.Array, a: jax.Array) -> jax.Array:
+        if contracted and a.shape[-2] == 1 and window > _LONGEST_FUSED_SUM:
+            return at_once(lanes, jnp.concatenate([a, a], -2))[..., :1, :]
+        return product(lanes[0], a[0])[None] if len(lanes) == 1 else jax.vmap(product)(lanes, a)
+
     a = _turn(a, window - oldest) if contracted else a
-    if len(lanes) == 1:
-        y = product(lanes[0], a[0])[None]
-    else:
-        y = lax.platform_dependent(lanes, a, cpu=in_groups, default=jax.vmap(product))
+    y = lax.platform_dependent(lanes, a, cpu=in_groups, default=at_once)
     return ring, y if contracted else _turn(y, oldest)
 
 
@@ -87,7 +95,7 @@ def slower(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) -> str 
     # When only some lanes are seated, the twin copies their rings first.
     if lanes.size == ring.shape[0] and min(plan.window, plan.width) < 48:
         return "XLA is as fast on a small window"
-    if plan.rows == 1 and (single or plan.window < 128):
+    if plan.rows == 1 and plan.window <= (_LONGEST_FUSED_SUM if single else 127):
         return "XLA is as fast on one row of `a`"
     return None
 

@@ -11,7 +11,7 @@ MARGIN = 32  # The widest piece that crosses the end of the ring.
 
 _STAGES = 2  # More panels in flight leave room for fewer blocks, which is slower.
 _PANEL_BYTES = 24 * 1024
-_LARGE_SHARE = 10
+_LARGE_SHARE = 20  # A slot is large from one part in this many of its window.
 _MANY_ROWS = 4
 _SHARED_MEMORY = 220 * 1024
 _WIDEST = 192  # The copy engine takes 256 columns, padding included.

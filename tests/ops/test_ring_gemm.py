@@ -63,6 +63,20 @@ def test_gradient(ring):
     np.testing.assert_allclose([np.vdot(gradients[0], da), np.vdot(gradients[1], dnew)], expected, rtol=1e-4)
 
 
+def test_empty_seats_reach_no_gradient():
+    op, (a, new) = jpulse.RingGemm(2), inputs("rows", 3, 2, 1)
+    lanes, seats = jpulse.Lanes(lambda: op.init(new[0]), op.step, 2), np.array([-1, 0, -1])
+    a[[0, 2]] = new[[0, 2]] = np.nan
+    gradient = jax.grad(lambda new: lanes.step(lanes.init(), a, new, seats=seats)[1][1].sum())(new)
+    np.testing.assert_allclose(gradient[:, 0], [np.zeros(3), a[1].sum(0), np.zeros(3)], atol=1e-6)
+
+
+def test_one_row_against_a_long_contracted_ring():
+    op, (a, new) = jpulse.RingGemm(3, "contracted", "xla"), inputs("contracted", 4, 3, 100, m=1)
+    y = scan(op, op.init(new[0]), a, new)[1]
+    np.testing.assert_allclose(y, ring_products(a, new, 3, "contracted"), atol=1e-4)
+
+
 def test_integers_are_exact():
     op, (a, new) = jpulse.RingGemm(2), inputs("rows", 3, 2, 1, dtype=np.int32)
     y = scan(op, op.init(new[0]), a, new)[1]
