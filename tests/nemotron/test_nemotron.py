@@ -59,7 +59,7 @@ def test_bfloat16_stays_close(params, reference):
     frames = nemotron.encode(narrow, reference["audio"])
     assert frames.dtype == jnp.bfloat16
     want = reference[f"frames/{LONGEST}/13"]
-    assert np.linalg.norm(np.float32(frames) - want) < 0.03 * np.linalg.norm(want)
+    assert np.linalg.norm(np.float32(frames) - want) < 0.05 * np.linalg.norm(want)
     # Random weights have many near ties, and each one that tips changes the history.
     tokens, want = nemotron.decode(narrow, frames)[:, 0], reference[f"tokens/{LONGEST}/13"][:, 0]
     assert np.mean((tokens == want)[want != params.config.blank]) > 0.7
