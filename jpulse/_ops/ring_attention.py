@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jpulse import _clock
 from jpulse._ops import checks
 from jpulse._types import array_type
-from jpulse.pallas.attention import RING_ATTENTION, ring_rows
+from jpulse.pallas.attention import RING_ATTENTION
 from jpulse.pallas.attention_operands import Window
 from jpulse.pallas.primitive import Implementation, check_implementation
 
@@ -22,7 +22,7 @@ class RingAttentionState(NamedTuple):
     """What `RingAttention` carries between steps.
 
     Attributes:
-        buffer: the ring, `[kv_heads, rows, dim + value_dim]`. Leading axes of `k` join its heads.
+        buffer: the ring, `[kv_heads, 2, slots, dim]`. Leading axes of `k` join its heads.
         clock: steps taken, as the low and high words of a 64-bit count.
     """
 
@@ -183,7 +183,8 @@ class RingAttention:
     def _buffer_type(self, k: Any, v: Any) -> jax.ShapeDtypeStruct:
         slots = self._window(k, v).slots
         *batch, _, kv_heads, dim = k.shape
-        shape = (math.prod(batch) * kv_heads, ring_rows(slots, dim, v.shape[-1]), dim + v.shape[-1])
+        halves = 2 if v.shape[-1] == dim else 1
+        shape = (math.prod(batch) * kv_heads, halves, slots, (dim + v.shape[-1]) // halves)
         return jax.ShapeDtypeStruct(shape, jnp.promote_types(k.dtype, v.dtype))
 
     def _window(self, k: Any, v: Any) -> Window:

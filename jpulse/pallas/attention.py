@@ -2,19 +2,43 @@
 
 from typing import Any
 
+import jax
+
+from jpulse.pallas.attention_operands import Rows, Tables
+from jpulse.pallas.attention_plan import Plan
 from jpulse.pallas.attention_twin import twin
 from jpulse.pallas.primitive import Kernel
 
 
-def _pallas(*operands: Any, **static: Any) -> Any:
-    raise NotImplementedError
+def pallas(
+    ring: jax.Array, lanes: jax.Array, rows: Any, shared: Any, *, interpret: bool, **static: Any
+) -> tuple[jax.Array, jax.Array]:
+    """The op as one launch."""
+    from jpulse.pallas import attention_kernel  # Pallas is slow to import, and a CPU never needs it.
+
+    seats, tables = Rows(*rows), Tables.of(shared)
+    return attention_kernel.launch(Plan.of(seats, tables, **static), ring, lanes, seats, tables, interpret)
 
 
-RING_ATTENTION = Kernel(
-    "ring_attention", twin, _pallas, lambda *a, **k: "the kernel is not written", lambda *a, **k: None
-)
+def unsupported(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) -> str | None:
+    """Why the kernel cannot serve these shapes."""
+    seats, tables = Rows(*rows), Tables.of(shared)
+    factors = (seats.q, seats.k, seats.v, seats.position_queries, tables.position_keys)
+    dtypes = sorted({str(x.dtype) for x in factors if x is not None})
+    if len(dtypes) > 1:
+        return f"the kernel takes one dtype, not {' and '.join(dtypes)}"
+    if seats.k.shape != seats.v.shape:
+        return (
+            f"the kernel takes keys and values of one width, not {seats.k.shape[-1]} and {seats.v.shape[-1]}"
+        )
+    if tables.bias is not None and tables.bias.dtype not in ("float32", "bfloat16", "float16"):
+        return f"the kernel takes a bias of float32, bfloat16 or float16, not {tables.bias.dtype}"
+    return Plan.of(seats, tables, **static).obstacle()
 
 
-def ring_rows(slots: int, dim: int, value_dim: int) -> int:
-    """Rows to allocate for `slots` frames. The kernel moves rows in eights."""
-    return -(-slots // 8) * 8 if dim % 16 == value_dim % 16 == 0 and value_dim >= 64 else slots
+def slower(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) -> str | None:
+    """Why the twin is the better default."""
+    return None
+
+
+RING_ATTENTION = Kernel("ring_attention", twin, pallas, unsupported, slower)

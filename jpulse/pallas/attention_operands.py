@@ -1,7 +1,8 @@
 """What ring attention's kernel and twin share: their operands, and which keys each query sees.
 
-A lane's ring is `[kv_heads, rows, dim + value_dim]`, each key beside its value. It holds history only: a step
-reads it, then puts the new frames over the oldest. Keys are numbered by their offset from the first new one.
+A lane's ring is `[kv_heads, 2, slots, dim]`: keys, then values. If their widths differ, it is
+`[kv_heads, 1, slots, dim + value_dim]`. It holds history only: a step reads it, then puts the new frames over
+the oldest. Keys are numbered by their offset from the first new one.
 """
 
 import dataclasses

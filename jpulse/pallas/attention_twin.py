@@ -47,7 +47,8 @@ def twin(
     """Attends to each seat's ring and new frames, then writes the new frames."""
     seat = Rows(*rows)
     seat = seat._replace(stop=jnp.where(lanes < 0, seat.first, seat.stop))
-    new = jnp.concatenate([seat.k, seat.v], axis=-1).astype(ring.dtype).swapaxes(1, 2)
+    new = jnp.concatenate([seat.k, seat.v], axis=-1).astype(ring.dtype)
+    new = jnp.moveaxis(new.reshape(*new.shape[:-1], ring.shape[2], -1), 1, 3)
     with jax.default_matmul_precision(precision):
         queries = _queries(seat, Tables.of(shared), ring, window, scale)
         offsets = jnp.arange(window.pulse, dtype=jnp.int32)
@@ -63,7 +64,7 @@ def twin(
     oldest = jnp.where(jnp.sum(jnp.isnan(y), axis=(1, 2, 3)) < 0, 0, seat.oldest)
     ring, y = lax.optimization_barrier((ring, y))
     at = jnp.stack([jnp.where(lanes < 0, len(ring), lanes), oldest], axis=-1)
-    axes = lax.ScatterDimensionNumbers((1, 2, 3), (0,), (0, 2))
+    axes = lax.ScatterDimensionNumbers((1, 2, 3, 4), (0,), (0, 3))
     ring = lax.scatter(ring, at, new, axes, unique_indices=True, mode="drop")
     return ring, y.astype(jnp.result_type(seat.q, ring))
 
@@ -91,11 +92,12 @@ def _queries(seat: Rows, tables: Tables, ring: jax.Array, window: Window, scale:
 def _attend(
     window: Window, scale: float, queries: _Queries, frames: jax.Array, offsets: jax.Array
 ) -> _Softmax:
-    """One head's softmax over `frames`, whose rows are keys beside values."""
+    """One head's softmax over `frames`, which are laid out as in the ring."""
     dim, dtype = queries.q.shape[-1], jnp.result_type(queries.q, frames)
     wide = jnp.promote_types(dtype, jnp.float32)
     counts = window.counts(offsets, queries.first, queries.stop)
-    keys, values = (jnp.where(counts[:, None], x, 0) for x in (frames[:, :dim], frames[:, dim:]))
+    halves = frames if len(frames) == 2 else jnp.split(frames[0], [dim], axis=-1)
+    keys, values = (jnp.where(counts[:, None], x, 0) for x in halves)
     scores = scale * jnp.einsum("tgd,sd->tgs", queries.q, keys, preferred_element_type=wide)
     query, offsets = jnp.arange(window.pulse, dtype=jnp.int32)[:, None, None], offsets[None, None]
     if queries.table is not None:
@@ -133,8 +135,7 @@ def _read_at_once(
     window: Window, scale: float, ring: jax.Array, lanes: jax.Array, queries: _Queries
 ) -> _Softmax:
     def head(queries: _Queries, frames: jax.Array) -> _Softmax:
-        slots = jnp.arange(len(frames), dtype=jnp.int32)
-        offsets = jnp.where(slots < window.slots, window.offset(slots, queries.oldest), window.pulse)
+        offsets = window.offset(jnp.arange(window.slots, dtype=jnp.int32), queries.oldest)
         return _attend(window, scale, queries, frames, offsets)
 
     return jax.vmap(jax.vmap(head))(queries, ring if len(ring) == len(lanes) == 1 else ring[lanes])
@@ -143,8 +144,8 @@ def _read_at_once(
 def _read_in_pieces(
     window: Window, scale: float, ring: jax.Array, lanes: jax.Array, queries: _Queries
 ) -> _Softmax:
-    width = ring.shape[-1]
-    pieces = min(-(-window.slots * width * 4 // _PIECE_BYTES), window.slots)
+    *_, halves, _, width = ring.shape
+    pieces = min(-(-window.slots * halves * width * 4 // _PIECE_BYTES), window.slots)
     length = -(-window.slots // pieces)
     grid = (len(lanes), ring.shape[1], pieces)
 
@@ -152,7 +153,8 @@ def _read_in_pieces(
         seat, head, number = jnp.unravel_index(index, grid)
         mine = jax.tree.map(lambda x: x[seat, head], queries)
         start = jnp.minimum(number * length, window.slots - length)
-        frames = lax.dynamic_slice(ring, (lanes[seat], head, start, jnp.int32(0)), (1, 1, length, width))
+        corner = (lanes[seat], head, jnp.int32(0), start, jnp.int32(0))
+        frames = lax.dynamic_slice(ring, corner, (1, 1, halves, length, width))
         slots = start + jnp.arange(length, dtype=jnp.int32)
         # The last piece overlaps the one before it. No query sees an offset past the pulse.
         offsets = jnp.where(slots >= number * length, window.offset(slots, mine.oldest), window.pulse)

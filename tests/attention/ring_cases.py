@@ -100,10 +100,10 @@ def turn(case, implementation, lanes):
 
 def filled_ring(case, ring, clock, k, v):
     """A ring in which the frames `k` and `v` lead up to step `clock`, and every other row is NaN."""
-    slots = -(-max(case.history, 1) // case.pulse) * case.pulse
+    heads, halves, slots, width = ring.shape
     ring = np.full(ring.shape, np.nan, ring.dtype)
     at = (clock * case.pulse % slots + np.arange(-len(k), 0)) % slots
-    ring[:, at] = np.concatenate([k, v], axis=-1).swapaxes(0, 1)
+    ring[:, :, at] = np.moveaxis(np.concatenate([k, v], axis=-1).reshape(-1, heads, halves, width), 0, 2)
     return ring
 
 
