@@ -89,10 +89,10 @@ def time_seats(workload, seats, lane_counts, calls):
     with concurrent.futures.ThreadPoolExecutor() as threads:
         contenders = dict(zip(turns, threads.map(lambda pair: Contender(*pair, xs), turns.values())))
 
-    state, alone = init(), jax.jit(step)
+    state, plain = jpulse.Lanes(init, step, seats).init(), jax.jit(jax.vmap(step))
     for _ in range(20):
-        state, want = alone(state, *(x[-1] for x in xs))
-        got = [contender()[-1] for contender in contenders.values()]
+        state, want = plain(state, *xs)
+        got = [contender() for contender in contenders.values()]
     want = np.asarray(want, np.float32)
     for y in got:
         np.testing.assert_allclose(np.asarray(y, np.float32), want, atol=0.02 * np.abs(want).max())

@@ -6,7 +6,6 @@ Every stream that runs to its end is compared with its whole-signal result. Memo
 import os
 import pathlib
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +63,7 @@ def main():
         lambda event, *_, **__: compiles.append(event) if event.endswith("backend_compile_duration") else None
     )
 
-    clients, opened, rows, start = [], 0, [], time.perf_counter()
+    clients, opened, rows = [], 0, []
     for turn in range(1, turns + 1):
         # The load swells and ebbs, so that every seat count is used.
         while len(clients) < LANES * np.sin(turn / 500) ** 2:
@@ -82,7 +81,7 @@ def main():
             rows.append(row)
             print(row, flush=True)
 
-    common.save(options.out, "soak", rows, lanes=LANES, seconds=round(time.perf_counter() - start, 1))
+    common.save(options.out, "soak", rows, lanes=LANES)
     if compiles or rows[-1]["resident_mb"] > MOST_GROWTH * rows[0]["resident_mb"]:
         sys.exit("a turn compiled, or memory grew")
 

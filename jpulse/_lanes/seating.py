@@ -1,5 +1,6 @@
 """One turn: a vmap over seats that reads and writes only those seats' lanes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ def step_seats(step: Callable[..., Any], state: Any, lanes: jax.Array, rows: Any
         # Without this XLA may fuse the read into work that follows the write, and copy the pool to allow it.
         pools[i], gathered[i] = lax.optimization_barrier((pools[i], gathered[i]))
 
+    gathered, row_leaves = _harmless_when_empty(lanes, (gathered, row_leaves), list(jaxpr.consts))
+
     def seat(lane: jax.Array, own: dict[int, Any], row: list[Any]) -> tuple[Any, Any]:
         leaves = [own[i] if i in own else Resident(pool, lane) for i, pool in enumerate(pools)]
         results = dict(enumerate(evaluate(jaxpr, leaves + row)))
@@ -37,6 +40,23 @@ def step_seats(step: Callable[..., Any], state: Any, lanes: jax.Array, rows: Any
     outs = [results[i] for i in range(len(pools), len(jaxpr.outvars))]
     outs = [select_rows(lanes >= 0, y, jnp.zeros_like(y)) for y in outs]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves + outs)
+
+
+@jax.custom_jvp
+def _harmless_when_empty(lanes: jax.Array, per_seat: Any, shared: Any) -> Any:
+    """`per_seat` itself, at no cost. Under differentiation an empty seat takes the values of an occupied one.
+
+    A NaN in its row would otherwise reach the gradients of `shared`, as zero times NaN.
+    """
+    return per_seat
+
+
+@functools.partial(_harmless_when_empty.defjvp, symbolic_zeros=True)
+def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    lanes, per_seat, _ = primals
+    source = jnp.where(lanes < 0, jnp.argmax(lanes), jnp.arange(len(lanes))) if len(lanes) else lanes
+    borrow = lambda x: x if isinstance(x, jax.custom_derivatives.SymbolicZero) else x[source]
+    return jax.tree.map(borrow, (per_seat, tangents[1]))
 
 
 def read_lanes(pool: jax.Array, lanes: jax.Array) -> jax.Array:

@@ -144,7 +144,9 @@ class _Ending:
         length = jnp.where(ended, 0, jnp.clip(length, 0, self._pulse))
 
         def silenced(pulse: Pulse, x: Any) -> jax.Array:
-            return _keep(x, jnp.arange(pulse.frames) < self._share(length, pulse.frames), pulse.axis)
+            return _keep(
+                x, jnp.arange(pulse.frames, dtype=jnp.int32) < self._share(length, pulse.frames), pulse.axis
+            )
 
         marked = zip(self._arguments, args, strict=True)
         inner, out = self._step(
@@ -156,7 +158,7 @@ class _Ending:
         count = jnp.minimum(owed, pulses - start)
         chunks = []
         for i, (y, output) in enumerate(zip(jax.tree.leaves(out), self._outputs)):
-            frame = jnp.arange(output.pulse)
+            frame = jnp.arange(output.pulse, dtype=jnp.int32)
             valid = (frame >= start[i]) & (frame < start[i] + count[i])
             chunks.append(Chunk(_keep(y, valid, output.axis), valid))
         counters = jnp.concatenate(

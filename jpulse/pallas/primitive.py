@@ -308,4 +308,6 @@ def _with_own_tables(
     local = jnp.where(lanes < 0, -1, np.arange(lanes[0].size, dtype=np.int32).reshape(1, *lanes.shape[1:]))
     apart = functools.partial(element, dataclasses.replace(call, lane_axes=lanes.ndim - 1))
     mine, out = each(apart, mine, local, rows, own)
-    return flat.at[jnp.where(lanes < 0, len(flat), lanes)].set(mine, mode="drop").reshape(ring.shape), out
+    return flat.at[jnp.where(lanes < 0, len(flat), lanes)].set(
+        mine, mode="drop", unique_indices=True
+    ).reshape(ring.shape), out

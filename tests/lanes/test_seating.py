@@ -82,6 +82,18 @@ def test_gradients_through_turns(make):
     chex.assert_trees_all_close(*[jax.jit(jax.grad(f))(xs) for f in (seated, alone)], atol=1e-4, rtol=1e-4)
 
 
+def test_an_empty_seat_adds_nothing_to_gradients():
+    def step(state, gain, x):
+        return (state[0] + x, state[1]), jnp.sin(gain * (state[0] + x))
+
+    lanes = jpulse.Lanes(lambda: (0.0, jax.random.key(0)), step, 3, in_axes=(None, 0))
+    state = jnp.array([np.nan, 1, 2]), lanes.init()[1]
+    loss = lambda gain, x: lanes.step(state, gain, x, seats=[-1, 2])[1].sum()
+    x = jnp.array([np.nan, 1])
+    np.testing.assert_allclose(jax.grad(loss)(1.0, x), 3 * np.cos(3), rtol=1e-5)
+    np.testing.assert_allclose(jax.grad(loss, 1)(1.0, x), [0, np.cos(3)], rtol=1e-5)
+
+
 def test_vmap_over_pools():
     lanes = jpulse.Lanes(*steps.vmap_inside_layers(10), 3)
     xs, seats = chunks(32).reshape(2, 8, 2, 2, 8), np.array([[2, 0], [-1, 1]])

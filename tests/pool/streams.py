@@ -42,3 +42,25 @@ def finish(pool, handle, *pieces):
     assert handle.done
     handle.close()
     return result
+
+
+def network(gain, x, offset):
+    """Look-ahead, a ring, attention, a recurrence and a stride: every kind of state that `pulsify` keeps."""
+    x = gain * (jnp.pad(x, [(0, 2), (0, 0)])[2:] + jnp.pad(x, [(ECHO, 0), (0, 0)])[:-ECHO]) + offset
+    x = jpulse.attention(*[jnp.tanh(x)[:, None]] * 3, left=5, right=1)[:, 0]
+    return jax.lax.scan(lambda level, frame: (level / 2 + frame,) * 2, offset, x)[1][::2]
+
+
+def pulsified():
+    return jpulse.pulsify(network, 1.0, jpulse.Pulse((PULSE, *FRAME)), jpulse.PerLane(np.zeros(FRAME, "f")))
+
+
+def whole_network(gain, x, offset):
+    x = np.tanh(gain * (np.pad(x, [(0, 2), (0, 0)])[2:] + np.pad(x, [(ECHO, 0), (0, 0)])[:-ECHO]) + offset)
+    level, levels = offset, []
+    for i, query in enumerate(x):
+        seen = x[max(i - 5, 0) : i + 2]
+        weights = np.exp(seen @ query / np.sqrt(len(query)))
+        level = level / 2 + weights @ seen / weights.sum()
+        levels.append(level)
+    return np.array(levels[::2])

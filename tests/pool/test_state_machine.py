@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
-from pool.streams import PULSE, echo, finish, signal, whole_echo
+from pool.streams import PULSE, echo, finish, pulsified, signal, whole_echo, whole_network
 
 import jpulse
 
@@ -129,7 +129,7 @@ class Pools(RuleBasedStateMachine):
                 client.handle.close()
 
 
-@pytest.mark.parametrize("make, whole", [(echo, whole_echo)])
+@pytest.mark.parametrize("make, whole", [(echo, whole_echo), (pulsified, whole_network)])
 def test_any_history(make, whole):
     stream = make()
     pools = [
@@ -137,5 +137,5 @@ def test_any_history(make, whole):
         jpulse.Pool(stream, GAIN, lanes=4, seat_counts=(1,), devices=jax.devices("cpu")[2:]),
     ]
     run_state_machine_as_test(
-        lambda: Pools(pools, whole), settings=settings(max_examples=60, stateful_step_count=60)
+        lambda: Pools(pools, whole), settings=settings(max_examples=40, stateful_step_count=60)
     )
