@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from jpulse.models._checkpoint import require
+from jpulse._extras import needs_extra
 
 
 def printable(text: object) -> str:
@@ -17,7 +17,9 @@ def failure(error: Exception) -> None:
 
 def progress(total: float, unit: str, shown: bool | None) -> Any:
     """A bar that counts fractions of a unit. If `shown` is None, it appears only on a terminal."""
-    return require("tqdm").tqdm(
+    with needs_extra("models"):
+        import tqdm
+    return tqdm.tqdm(
         total=total,
         bar_format="{l_bar}{bar}| {n:.1f}/{total:.1f} " + unit + " [{elapsed}<{remaining}]",
         disable=None if shown is None else not shown,

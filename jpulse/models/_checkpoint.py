@@ -9,17 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from jpulse._extras import needs_extra
+
 Source = str | os.PathLike[str]
 
 
 def require(module: str) -> ModuleType:
     """Imports a module of the `models` extra, or says how to install it."""
-    try:
+    with needs_extra("models"):
         return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f'{error.name} is missing: run `pip install ".[models]"` in a clone of jpulse.', name=error.name
-        ) from error
 
 
 def find(source: Source, name: str) -> pathlib.Path:

@@ -73,7 +73,8 @@ def _detect(params: Params, audio: jax.Array) -> jax.Array:
 
     windows = jnp.stack([x[:, start : start + _WINDOW] for start in range(0, FRAME, _HOP)], 1)
     real, imaginary = jnp.split(windows @ params["fourier"], 2, -1)
-    x = jnp.sqrt(real**2 + imaginary**2)
+    # The floor keeps gradients finite in digital silence.
+    x = jnp.sqrt(jnp.maximum(real**2 + imaginary**2, jnp.finfo(real.dtype).tiny))
     for conv, (_, _, stride) in zip(params["convs"], _CONVS):
         x = jax.nn.relu(_conv(conv, x, stride))
     x = jax.nn.relu(_lstm(params["lstm"], x[:, 0]))

@@ -55,6 +55,27 @@ def test_blocks_join_into_the_whole_file_resampled(tmp_path_factory, frames, rat
     np.testing.assert_allclose(read(path), soxr.resample(samples.mean(1), rate, 16000), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("extension", "damage"),
+    [
+        ("ogg", lambda data: data[:30_000] + bytes(3000) + data[33_000:]),
+        ("mp3", lambda data: data[data.index(data[:2], 20) :]),  # Drops the frame that states the length.
+        ("mp3", lambda data: data + data),
+    ],
+)
+def test_audio_is_never_lost_in_silence(tmp_path, extension, damage):
+    soundfile.write(path := tmp_path / f"speech.{extension}", *soundfile.read(RECORDING))
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(audio.BadFile, match="damaged or misstates its length"):
+        read(path)
+
+
+def test_a_trailing_tag_is_not_lost_audio(tmp_path):
+    soundfile.write(path := tmp_path / "tagged.mp3", tone(300, 16000), 16000)
+    path.write_bytes(path.read_bytes() + b"APETAGEX" + bytes(10_000))
+    assert len(read(path)) == 3 * 16000
+
+
 def test_goes_by_content_and_not_by_name(tmp_path):
     (path := tmp_path / os.fsdecode(b"caf\xe9.raw")).write_bytes(RECORDING.read_bytes())
     np.testing.assert_array_equal(read(path), read(RECORDING))

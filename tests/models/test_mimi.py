@@ -35,14 +35,25 @@ def test_equals_transformers(params, samples):
     assert np.mean(mimi.encode(params, speech(samples), codes.shape[1]) == codes) > 0.9
 
 
-def test_streams_equal_the_whole_signal(params):
-    encoder = jpulse.pulsify(mimi.latents, params, jpulse.Pulse((mimi.FRAME,)))
-    decoder = jpulse.pulsify(mimi.decode, params, jpulse.Pulse((1, 8), np.int32))
-    assert encoder.outputs.delay == decoder.outputs.delay == 0
+def test_a_stream_equals_the_whole_signal(params):
+    def codec(params, audio):
+        latents = mimi.latents(params, audio)
+        codes = mimi.quantize(params, latents)
+        return latents, codes, mimi.decode(params, codes)
+
+    stream = jpulse.pulsify(codec, params, jpulse.Pulse((mimi.FRAME,)))
+    assert [output.delay for output in stream.outputs] == [0, 0, 0]
+    pool = jpulse.Pool(stream, params, lanes=1)
     for samples in (LONG, SHORT, 1):
-        assert_close(encoder.run(params, speech(samples)), mimi.latents(params, speech(samples)))
-    codes = mimi.encode(params, speech(LONG))
-    assert_close(decoder.run(params, codes), mimi.decode(params, codes))
+        with pool.open() as handle:
+            handle.write(speech(samples))
+            handle.end()
+            while pool.turn():
+                pass
+            latents, codes, audio = handle.read()
+        assert_close(latents, mimi.latents(params, speech(samples)))
+        assert_close(audio, mimi.decode(params, codes))
+        assert np.mean(codes == mimi.encode(params, speech(samples))) > 0.9
 
 
 def test_bfloat16_stays_close(params):

@@ -1,6 +1,7 @@
 import importlib.metadata
 import importlib.util
 
+import jax
 import numpy as np
 import onnxruntime
 import pytest
@@ -62,6 +63,11 @@ def test_a_stream_equals_onnxruntime(params, reference, stream, samples):
     probabilities = stream.run(params, SPEECH[:samples])
     np.testing.assert_allclose(probabilities, reference(SPEECH[:samples]), rtol=0, atol=1e-5, strict=True)
     assert stream.outputs.delay == 0
+
+
+def test_gradients_are_finite_in_silence(params):
+    gradient = jax.grad(lambda audio: silero.speech_probability(params, audio).sum())
+    assert np.isfinite(jax.jit(gradient)(np.zeros(600, np.float32))).all()
 
 
 def test_loads_from_a_file_or_its_folder(params):
