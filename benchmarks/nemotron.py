@@ -5,6 +5,7 @@ encoder:          from log-mel frames: jpulse and transformers.
 audio to tokens:  jpulse's whole step, when no frame emits a token and when every frame emits the most.
 
 `error` is a stream's distance from the whole-signal function, relative to its norm, in the last lane.
+For tokens it is the share of frames that emit another number of them.
 All programs are compiled at once; then they are timed one by one.
 """
 
@@ -14,7 +15,6 @@ import functools
 import pathlib
 import sys
 import time
-import traceback
 from collections.abc import Callable
 
 import jax
@@ -64,93 +64,91 @@ def with_blank_bias(params, bias):
     return dataclasses.replace(params, decoder=params.decoder | {"head": head})
 
 
+def compiled(stepper, shapes, x):
+    state, prepared = jax.eval_shape(stepper.init), jax.eval_shape(stepper.prepare, shapes)
+    return Stepper(
+        jax.jit(stepper.init).lower().compile(),
+        jax.jit(stepper.prepare).lower(shapes).compile(),
+        jax.jit(stepper.step, donate_argnums=0).lower(state, prepared, x).compile(),
+    )
+
+
+def noise(steps, lanes, pulse):
+    """Each step's input, and the whole signal of the last lane."""
+    shape = (steps, lanes, *pulse.shape)
+    signal = np.random.default_rng(0).standard_normal(shape, np.float32).astype(pulse.dtype)
+    return jax.device_put(list(signal)), np.concatenate(signal[:, -1])
+
+
+def run(stepper, params, pieces):
+    """Milliseconds for a turn once the windows are full, and the last lane's output while they filled."""
+    state, prepared, outputs = stepper.init(), stepper.prepare(params), []
+    for piece in pieces:
+        state, y = stepper.step(state, prepared, piece)
+        outputs.append(np.asarray(y)[-1].astype(np.float32))
+    return 1e3 * common.seconds_per_step(stepper.step, state, prepared, pieces[-1]), np.concatenate(outputs)
+
+
 def time_case(sizes, lanes, chunk):
     """In a worker: compiles every method for one case, waits for its turn, and times them."""
     config = nemotron.Config(**sizes, hidden=4 * sizes["width"])
     draw = functools.partial(nemotron.random_params, jax.random.key(0), config, dtype=DTYPE)
-    shapes, steps = jax.eval_shape(draw), config.context // chunk + 2
-    threads = concurrent.futures.ThreadPoolExecutor(max_workers=16)
+    shapes, threads = jax.eval_shape(draw), concurrent.futures.ThreadPoolExecutor(max_workers=16)
     params = threads.submit(draw)
+    samples = chunk * config.samples_per_frame
+    pulses = {
+        "layers": jpulse.Pulse((chunk, config.width), DTYPE),
+        "encoder": jpulse.Pulse((samples // config.hop, config.mel_bins), DTYPE),
+        "audio to tokens": jpulse.Pulse((samples,)),
+    }
+    functions = {
+        "layers": lambda params, x: nemotron.conformer(params, x, chunk - 1),
+        "encoder": lambda params, x: nemotron.conformer(params, nemotron.subsample(params, x), chunk - 1),
+        "audio to tokens": lambda params, x: nemotron.transcribe(params, x, chunk - 1),
+    }
 
-    def layers(params, x):
-        return nemotron.conformer(params, x, chunk - 1)
-
-    def encoder(params, features):
-        return layers(params, nemotron.subsample(params, features))
-
-    def tokens(params, audio):
-        return nemotron.transcribe(params, audio, chunk - 1)
-
-    def get_ready(work, function, pulse, method, stepper=None):
-        """Compiles one method, and returns a function that times it."""
-        start = time.perf_counter()
-        stepper = stepper or converted(function, shapes, pulse, lanes)
-        x = jax.ShapeDtypeStruct((lanes, *pulse.shape), pulse.dtype)
-        example = jax.eval_shape(stepper.init), jax.eval_shape(stepper.prepare, shapes), x
-        step = jax.jit(stepper.step, donate_argnums=0).lower(*example).compile()
-        init = jax.jit(stepper.init).lower().compile()
-        row = {"lanes": lanes, "chunk": chunk, "work": work, "method": method}
-        ready_s = time.perf_counter() - start
-
-        signal = jax.random.normal(jax.random.key(1), (steps * x.size,), x.dtype).reshape(steps, *x.shape)
-        pieces, last_lane = list(signal), jnp.concatenate(signal[:, -1])
-        variants = {method: params.result()}
-        if function is tokens:
-            biases = {"no tokens": 1e4, "most tokens": -1e4}
-            variants = {
-                f"{method}, {name}": with_blank_bias(params.result(), b) for name, b in biases.items()
-            }
-        runs = [
-            (name, stepper.prepare(weights), np.float32(function(weights, last_lane)) if function else None)
-            for name, weights in variants.items()
-        ]
-        jax.block_until_ready((runs, pieces))
-
-        def measure():
-            for name, prepared, want in runs:
-                # Filling the windows doubles as the check.
-                state, outputs = init(), []
-                for piece in pieces:
-                    state, y = step(state, prepared, piece)
-                    outputs.append(np.asarray(y)[-1].astype(np.float32))
-                got, facts = np.concatenate(outputs), {}
-                if function is tokens:
-                    # Near ties make the tokens themselves differ in bfloat16, so compare where they are.
-                    got, want = got != config.blank, want[: len(got)] != config.blank
-                    facts = {
-                        "tokens_per_frame": float(got.sum(1).mean()),
-                        "error": float(np.mean(got != want)),
-                    }
-                elif function:
-                    facts = {"error": float(np.linalg.norm(got - want[: len(got)]) / np.linalg.norm(got))}
-                seconds = common.seconds_per_step(step, state, prepared, pieces[-1], calls=5)
-                workers.report(**row | {"method": name}, ms=1e3 * seconds, **facts, ready_s=ready_s)
-
-        return measure
-
-    frames = jpulse.Pulse((chunk, config.width), DTYPE)
-    features = jpulse.Pulse((chunk * config.samples_per_frame // config.hop, config.mel_bins), DTYPE)
-    products = Stepper(tuple, lambda params: params.layers, lambda state, w, x: (state, products_alone(w, x)))
-    pending = [
-        threads.submit(get_ready, *method)
-        for method in (
-            ("layers", layers, frames, "jpulse"),
-            ("layers", layers, frames, "JAX shift", by_hand("shift", config, lanes, chunk)),
-            ("layers", layers, frames, "JAX ring", by_hand("ring", config, lanes, chunk)),
-            ("layers", None, frames, "weight products alone", products),
-            ("encoder", encoder, features, "jpulse"),
-            ("audio to tokens", tokens, jpulse.Pulse((chunk * config.samples_per_frame,)), "jpulse"),
+    def get_ready(work, stepper):
+        stepper = stepper or converted(functions[work], shapes, pulses[work], lanes)
+        return compiled(
+            stepper, shapes, jax.ShapeDtypeStruct((lanes, *pulses[work].shape), pulses[work].dtype)
         )
-    ]
-    concurrent.futures.wait(pending)
+
+    def whole(work):
+        # Tuning a program that runs once would take longer than all the timings.
+        function = jax.jit(functions[work], compiler_options={"xla_gpu_autotune_level": 0})
+        function = function.lower(shapes, inputs[work][1]).compile()
+        return np.float32(function(params.result(), inputs[work][1]))
+
+    def measure(work, method, stepper):
+        report = functools.partial(workers.report, lanes=lanes, chunk=chunk, work=work)
+        if work == "audio to tokens":
+            for count, bias in ((0, 1e4), (config.max_symbols, -1e4)):
+                ms, tokens = run(stepper, with_blank_bias(params.result(), bias), inputs[work][0])
+                wrong = np.mean(np.sum(tokens != config.blank, axis=1) != count)
+                report(method=f"{method}, {count} tokens a frame", ms=ms, error=float(wrong))
+        elif method == "weight products alone":
+            report(method=method, ms=run(stepper, params.result(), inputs[work][0])[0])
+        else:
+            ms, got = run(stepper, params.result(), inputs[work][0])
+            want = wanted[work].result()[: len(got)]
+            report(method=method, ms=ms, error=float(np.linalg.norm(got - want) / np.linalg.norm(want)))
+
+    products = Stepper(tuple, lambda params: params.layers, lambda state, w, x: (state, products_alone(w, x)))
+    methods = {
+        ("layers", "jpulse"): None,
+        ("layers", "JAX shift"): by_hand("shift", config, lanes, chunk),
+        ("layers", "JAX ring"): by_hand("ring", config, lanes, chunk),
+        ("layers", "weight products alone"): products,
+        ("encoder", "jpulse"): None,
+        ("audio to tokens", "jpulse"): None,
+    }
+    steppers = {key: threads.submit(get_ready, key[0], stepper) for key, stepper in methods.items()}
+    inputs = {work: noise(config.context // chunk + 2, lanes, pulse) for work, pulse in pulses.items()}
+    wanted = {work: threads.submit(whole, work) for work in ("layers", "encoder")}
+    threads.shutdown()
     workers.wait_for_turn()
-    failures = [future.exception() for future in pending if future.exception()]
-    for failure in failures:
-        traceback.print_exception(failure)
-    for future in pending:
-        if not future.exception():
-            future.result()()
-    sys.exit(bool(failures))
+    for key, stepper in steppers.items():
+        measure(*key, stepper.result())
 
 
 def main():
