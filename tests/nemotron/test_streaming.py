@@ -78,7 +78,9 @@ def test_a_pool_spells_the_text_as_it_arrives(checkpoint, params, reference):
 
 def test_bfloat16_streams(params, reference):
     narrow = jax.tree.map(lambda weight: np.asarray(weight).astype(jnp.bfloat16), params)
-    stream = jpulse.pulsify(nemotron.encode, narrow, jpulse.Pulse((14 * params.config.samples_per_frame,)))
-    frames, want = stream.run(narrow, reference["audio"]), reference["frames/116037/13"]
+    encode = lambda params, features: nemotron.conformer(params, nemotron.subsample(params, features))
+    stream = jpulse.pulsify(encode, narrow, jpulse.Pulse((14 * 8, params.config.mel_bins)))
+    frames = stream.run(narrow, nemotron.log_mel(params.config, reference["audio"]))
+    want = reference["frames/116037/13"]
     assert frames.dtype == jnp.bfloat16
     assert np.linalg.norm(np.float32(frames) - want) < 0.05 * np.linalg.norm(want)
