@@ -6,7 +6,6 @@ Run `python tests/models/mimi_reference.py` with torch, transformers and soundfi
 import pathlib
 
 import numpy as np
-import soundfile
 
 HERE = pathlib.Path(__file__).parent
 RECORDING = HERE.parents[1] / "jpulse" / "recordings" / "austen.flac"
@@ -20,6 +19,8 @@ LATENT_STEP, AUDIO_STEP = 5, 17
 
 def speech(samples):
     """The recording at 24 kHz, by linear interpolation, which no library's version can change."""
+    import soundfile  # Not above, so that the GPU test runs without it.
+
     audio, rate = soundfile.read(RECORDING, start=4000)
     return np.interp(np.arange(samples) * rate / 24000, np.arange(len(audio)), audio).astype(np.float32)
 
