@@ -18,7 +18,7 @@ _HOMES = {
     "_lanes.lanes": "Lanes",
     "_convert.stream": "Stream pulsify",
     "_pool.pool": "Pool",
-    "_pool.handle": "Handle",
+    "_pool.handle": "Handle Snapshot",
     "_pool.by_hand": "from_step",
     "_pool.errors": "BufferFull PoolFull",
 }

@@ -159,7 +159,9 @@ class _Subject:
             except Exception as error:
                 first_error = first_error or error
                 continue
-            grow = lambda x, pulse, n=padded: _resized(x, pulse.axis, 0, self.signature.frames_of(pulse, n), 0)
+            grow = lambda x, pulse, n=padded: _resized(
+                x, pulse.axis, 0, self.signature.frames_of(pulse, n), 0
+            )
             return lambda arrays: flat(self._map_signals(grow, arrays))
         raise first_error or AssertionError
 
@@ -172,7 +174,9 @@ class _Subject:
         chex.assert_trees_all_equal_shapes_and_dtypes(list(actual), list(expected))
         for got, want in zip(map(np.asarray, actual), map(np.asarray, expected)):
             if jnp.issubdtype(want.dtype, jnp.inexact):
-                got, want = (x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (got, want))
+                got, want = (
+                    x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (got, want)
+                )
                 scale = np.abs(want[np.isfinite(want)]).max(initial=1)
                 chex.assert_trees_all_close(got, want, rtol=0, atol=self.tolerance * scale)
             else:
@@ -214,7 +218,9 @@ class _Subject:
         moving = [i for i, x in enumerate(arrays) if jnp.issubdtype(jnp.result_type(x), jnp.inexact)]
         expected = jax.eval_shape(whole, arrays)
         steps, rng = self.steps(length, expected), np.random.default_rng(0)
-        directions = {i: _draw(rng, y.shape, y.dtype) for i, y in enumerate(expected) if y.dtype.kind not in "biu"}
+        directions = {
+            i: _draw(rng, y.shape, y.dtype) for i, y in enumerate(expected) if y.dtype.kind not in "biu"
+        }
         if not moving or not directions:
             return
 
@@ -224,7 +230,9 @@ class _Subject:
             one = lambda state, x: self._step(state, [x[0].get(i, a) for i, a in enumerate(arrays)], x[1])
             turns = jax.lax.scan(one, self.stream.init(), (xs, np.array(lengths)))[1]
             return [
-                _resized(jnp.concatenate(list(chunk.data), out.axis), out.axis, out.delay, y.shape[out.axis], 0)
+                _resized(
+                    jnp.concatenate(list(chunk.data), out.axis), out.axis, out.delay, y.shape[out.axis], 0
+                )
                 for chunk, out, y in zip(turns, self.outputs, expected)
             ]
 
@@ -244,7 +252,9 @@ class _Subject:
         lanes, signals = self.stream.lanes(3), [self.signals(length), self.signals(length)]
         expected = list(map(jax.jit(self.whole(length)), signals))
         steps, state = self.steps(length, expected[0]), lanes.init()
-        poisoned = self._map_signals(lambda x, _: np.full_like(x, _poison(x)), self.turn(signals[0], length, 0)[0])
+        poisoned = self._map_signals(
+            lambda x, _: np.full_like(x, _poison(x)), self.turn(signals[0], length, 0)[0]
+        )
         noise, turns = (poisoned, np.int32(self.signature.frames)), ([], [])  # type: ignore[var-annotated]
         # Lane 0 is fed NaN throughout. So is lane 1, until a reset hands it to a stream that keeps pausing.
         for turn in itertools.takewhile(lambda _: len(turns[1]) < steps, itertools.count()):
@@ -261,7 +271,9 @@ class _Subject:
                 turns[seat].append([Chunk(chunk.data[seat], chunk.valid[seat]) for chunk in _chunks(out)])
         with _check("lanes", "a stream is disturbed by a neighbour that feeds NaN"):
             self.assert_chunks_give(turns[0], expected[0])
-        with _check("lanes", "a stream is disturbed by joining late, by pauses, or by its lane's last stream"):
+        with _check(
+            "lanes", "a stream is disturbed by joining late, by pauses, or by its lane's last stream"
+        ):
             self.assert_chunks_give(turns[1], expected[1])
 
 

@@ -1,6 +1,6 @@
 """Computes the contents of values that depend on no argument: indices, masks and the like."""
 
-import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +10,9 @@ import numpy as np
 from jpulse._convert.refusal import Refusal
 from jpulse._convert.values import Value
 
-# A trace is passed over for a value that has more elements along its time axes than this.
+# A trace is passed over for a value that has more elements than this.
 _MOST_ELEMENTS = 2**26 + 2**22
-_MOST_ELEMENTS_IN_LAST = 2**18
+_MOST_ELEMENTS_WHEN_FAR = 2**18
 
 
 def _iota(*, shape: Sequence[int], dimension: int, dtype: Any, **_: Any) -> np.ndarray:
@@ -101,14 +101,12 @@ def apply(eqn: Any, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 def samples(value: Value) -> Iterator[tuple[int, np.ndarray]]:
     """The contents of a known value in each trace where that is affordable, longest first."""
-    cost = [max(_elements(x, trace) for x in _ancestors(value)) for trace in range(len(value.shapes))]
+    ancestors = _ancestors(value)
+    cost = [max(_elements(x, trace) for x in ancestors) for trace in range(len(value.shapes))]
     traces = [trace for trace, elements in enumerate(cost) if elements <= _MOST_ELEMENTS]
-    # One trace is far longer than the rest, and is there for its shapes alone.
-    if len(traces) > 2 and cost[traces[-1]] > max(_MOST_ELEMENTS_IN_LAST, 2**5 * cost[traces[-2]]):
-        longest = max(value.shapes[traces[-2]][axis] for axis in value.axes) if value.axes else 0
-        if not value.axes or longest >= 2**11 or cost[traces[-1]] > 2**24:
-            traces.pop()
-    if len(traces) < 2:
+    if value.far and len(traces) == len(cost) > 2 and cost[-1] > _MOST_ELEMENTS_WHEN_FAR:
+        traces.pop()
+    if len(traces) < min(2, len(cost)):
         raise Refusal(f"an index array or mask has over {_MOST_ELEMENTS:,} entries", "use a shorter pulse")
     if value.axes:
         _check_thresholds(value, max(value.shapes[traces[-1]][axis] for axis in value.axes), traces[-1])
@@ -116,7 +114,9 @@ def samples(value: Value) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _elements(value: Value, trace: int) -> int:
-    return functools.reduce(lambda total, axis: total * value.shapes[trace][axis], value.axes, 1)
+    shape = value.shapes[trace]
+    # Along other axes than time, a mask is mostly a broadcast, and an index array is not.
+    return math.prod(shape if len(value.axes) == 1 else [shape[axis] for axis in value.axes])
 
 
 def _ancestors(value: Value) -> set[Value]:

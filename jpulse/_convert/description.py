@@ -143,11 +143,15 @@ def describe(name: str, plan: Plan, layout: StateLayout) -> Description:
 
     # How far before a step's own input lies the oldest frame that a node's chunk depends on.
     reach: dict[Node, float] = {}
-    looks_back = lambda read: reach[read.wire.node] + float(plan.back(read) / rate(read.wire.node))
+    looks_back = lambda read: (
+        reach[read.wire.node] + float((plan.back(read) + read.held) / rate(read.wire.node))
+    )
     for node, schedule in plan.schedules.items():
         flowing = [looks_back(read) for read in schedule.reads if not read.wire.node.generated]
-        own = math.inf if schedule.memory is None else schedule.memory and float(schedule.memory / rate(node))
-        reach[node] = max([*flowing, *(reach[wire.node] for wire in node.signals[:1]), 0]) + own
+        inherited = [
+            reach[wire.node] for wire in node.inputs if schedule.same_chunks or not wire.node.is_signal
+        ]
+        reach[node] = math.inf if schedule.remembers else max([*flowing, *inherited], default=0)
     field = max(looks_back(read) + float(1 / rate(read.wire.node)) for read in plan.results)
     return Description(
         name,

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import itertools
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -108,12 +109,16 @@ def upstream(wires: Iterable[Wire], stop: Callable[[Node], bool] = lambda node: 
 
 
 class Read(NamedTuple):
-    """Step `n` takes frames `n * pulse + start` onwards, with `fill` for those outside the signal."""
+    """Step `n` takes frames `n * pulse + start` onwards, with `fill` for those outside the signal.
+
+    The reader's own state keeps `held` frames before those.
+    """
 
     wire: Wire
     start: int
     frames: int
     fill: Any = None
+    held: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +136,7 @@ class Schedule:
         state: small arrays that start as zeros.
         init: makes any other state, which is left where it lies.
         same_chunks: the chunks are those of the first input, so its history serves both.
-        memory: how many of its own frames before this step's the node's state speaks of. None for no limit.
+        remembers: its state can depend on frames however old.
         explain: names the implementation.
     """
 
@@ -141,7 +146,7 @@ class Schedule:
     state: Sequence[jax.ShapeDtypeStruct] = ()
     init: Callable[[], Any] | None = None
     same_chunks: bool = False
-    memory: int | None = 0
+    remembers: bool = False
     explain: Callable[[], str] | None = None
 
 
@@ -216,6 +221,10 @@ class Same:
             a, b = map(jax.random.key_data, (a, b))
         a, b = np.asarray(a), np.asarray(b)
         return a.shape == b.shape and a.dtype == b.dtype and bool(np.all((a == b) | ((a != a) & (b != b))))
+
+    def __repr__(self) -> str:
+        is_plain = not isinstance(self.array, jax.core.Tracer) and isinstance(self.array.dtype, np.dtype)
+        return f"Same({zlib.crc32(np.asarray(self.array).tobytes()) if is_plain else self.array.dtype})"
 
     def __hash__(self) -> int:
         return hash(np.shape(self.array))

@@ -92,7 +92,7 @@ class Lowering(Builder):
         """A constant. Equal ones share a value, so that a mask in every layer is recognised once."""
         shapes, dtype = tuple(np.shape(array) for array in arrays), arrays[0].dtype
         known = not isinstance(arrays[0], jax.core.Tracer) and isinstance(dtype, np.dtype)
-        value = Value(shapes, dtype, known=known, arrays=arrays)
+        value = Value(shapes, dtype, known=known, far=self._traces[-1].far, arrays=arrays)
         if not known or (value.shape and not value.axes):
             return value
         key = (shapes, dtype, *(() if value.shape else (np.asarray(array).tobytes() for array in arrays)))
@@ -112,7 +112,14 @@ class Lowering(Builder):
         known = all(x.known for x in equation.inputs) and all(isinstance(a[0].dtype, np.dtype) for a in avals)
         known = known and equation.name not in _UNKNOWABLE
         equation.outputs = [
-            Value([x.shape for x in aval], aval[0].dtype, known=known, equation=equation, output=output)
+            Value(
+                [x.shape for x in aval],
+                aval[0].dtype,
+                known=known,
+                far=self._traces[-1].far,
+                equation=equation,
+                output=output,
+            )
             for output, aval in enumerate(avals)
         ]
         if not known:
@@ -189,5 +196,15 @@ class Lowering(Builder):
 
 # Their bodies may close over traced values, or their results are not a function of their operands.
 _UNKNOWABLE = frozenset(
-    ["scan", "while", "cond", "axis_index", "platform_index", "io_callback", "pure_callback", "rng_uniform", "jpulse_marked"]
+    [
+        "scan",
+        "while",
+        "cond",
+        "axis_index",
+        "platform_index",
+        "io_callback",
+        "pure_callback",
+        "rng_uniform",
+        "jpulse_marked",
+    ]
 )

@@ -36,7 +36,7 @@ class Operation:
 
     name: str
     key: Any
-    function: Callable[..., Sequence[Any]] = dataclasses.field(compare=False)
+    function: Callable[..., Sequence[Any]] = dataclasses.field(compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -273,7 +273,9 @@ def _derivative(eqns: Sequence[Any], sizes: Sizes, moving: Sequence[int], forwar
         def differentiate(arrays: list[Any], directions: list[Any]) -> Any:
             def call(*moved: Any) -> list[Any]:
                 operands = [dict(zip(moving, moved)).get(i, x) for i, x in enumerate(arrays)]
-                return _pick(eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params)), outputs)
+                return _pick(
+                    eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params)), outputs
+                )
 
             if forward:
                 return jax.jvp(call, _pick(arrays, moving), directions)[1]
@@ -304,7 +306,10 @@ def _custom_jvp(eqns: Sequence[Any], sizes: Sizes) -> Operation:
 
         def rule(primals: Any, tangents: Any) -> Any:
             moving = tuple(i for i in _inexact(eqns[0].invars) if not isinstance(tangents[i], SymbolicZero))
-            results, moved = call(*primals), derivative(moving).function(frames, *primals, *_pick(tangents, moving))
+            results, moved = (
+                call(*primals),
+                derivative(moving).function(frames, *primals, *_pick(tangents, moving)),
+            )
             by_place = dict(zip(_inexact(eqns[0].outvars), moved))
             still = lambda x: np.zeros(x.shape, jax.dtypes.float0)
             return results, [by_place[i] if i in by_place else still(x) for i, x in enumerate(results)]

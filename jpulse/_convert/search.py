@@ -189,7 +189,7 @@ class Search:
         """Takes in the traces at these lengths, each with another of its structure for comparison."""
         self.tried.update(lengths)
         for trace in filter(None, map(self.tracer, lengths)):
-            self.traces[trace.length] = trace
+            self.traces.setdefault(trace.length, trace)
         for family in self._families():
             first = family[0].length
             if family[-1].length - first >= min(self.shortest, self.long.length - self.base.length):
@@ -297,6 +297,7 @@ class Search:
             if far.structure != self.long.structure:
                 tracing.check_same_arithmetic(self.long, far)
             self._add(far.length)
+            self.traces[far.length] = dataclasses.replace(far, far=True)
         self.tracer.check_no_branch_beyond(max(self.traces), math.lcm(self.grid, len(self.padded)))
 
     def _least(self, needs: Sequence[tuple[Length, int]], or_empty: bool = False) -> int:

@@ -15,6 +15,9 @@ from jpulse._lanes.structure import size_in_bytes
 
 RUNNING = -1
 
+# Packing costs a further pass over the bytes, which for more than these outweighs the cost of a leaf.
+_MOST_PACKED_BYTES = 4096
+
 
 class StreamState(NamedTuple):
     """One stream's state. Small arrays are packed together, since every leaf adds to the cost of a call.
@@ -24,7 +27,7 @@ class StreamState(NamedTuple):
         ending: once the input has ended, the steps taken in its last cycle and since, and its frames in that
             cycle. Before that, -1 for both.
         packed: short histories and carries, one flat array for each dtype.
-        rings: long histories, and the states of custom rules.
+        rings: long histories, and all other state.
     """
 
     clock: jax.Array
@@ -57,7 +60,8 @@ class StateLayout:
             else:
                 self.small[wire] = [wire.type.of(history.op.history)]
         for owner, types in list(self.small.items()):
-            if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in types):
+            is_key = any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in types)
+            if is_key or size_in_bytes(types) > _MOST_PACKED_BYTES:
                 self.inits[owner] = lambda types=types: [jnp.zeros_like(x) for x in types]
                 del self.small[owner]
 

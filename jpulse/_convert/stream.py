@@ -13,6 +13,7 @@ from jpulse._convert import search
 from jpulse._convert.arguments import Prepared
 from jpulse._convert.description import Description, describe
 from jpulse._convert.execution import Step, is_done
+from jpulse._convert.nodes.fixed import Argument
 from jpulse._convert.operations import vary_alike
 from jpulse._convert.plan import Plan
 from jpulse._convert.state import StateLayout, StreamState
@@ -66,7 +67,6 @@ class Stream:
         )
         self._layout, self._weights = StateLayout(plan), Weights(plan.nodes)
         self._state = jax.eval_shape(self._layout.init)
-        self._recipe = hash(tuple((wire.type.shape, str(wire.type.dtype)) for wire in self._weights.kept))
         examples = self._signature.join([slot.type for slot in self._signature.slots])
         self.arguments = tuple(
             example if kind == SHARED else given
@@ -80,7 +80,7 @@ class Stream:
         self.min_length = plan.min_length
         self._init = jax.jit(self._layout.init)
         self._step, self._run = jax.jit(self._trace_step), jax.jit(self._trace_run)
-        self._prepare = jax.jit(self._trace_prepare)
+        self._compute = jax.jit(self._weights.compute)
         self._done = jax.jit(lambda ending: is_done(plan, ending))
 
     def __repr__(self) -> str:
@@ -101,7 +101,7 @@ class Stream:
         """
         weights = self._signature.shared(shared)
         if not isinstance(weights, Prepared):
-            weights = self._prepare(weights)
+            weights = self._prepared(weights, self._compute)
         return (
             weights if len(shared) == 1 else (weights, *[Prepared((), 0)] * (len(shared) - 1))[: len(shared)]
         )
@@ -136,7 +136,9 @@ class Stream:
     def lanes(self, n: int, **options: Any) -> Lanes:
         """`n` lanes of this stream. `options` go to `Lanes`."""
         in_axes = tuple(None if kind == SHARED else 0 for kind in self._signature.roles)
-        return Lanes(self.init, self.step, n, in_axes=in_axes, done=self.done, **options)
+        return Lanes(
+            self.init, self.step, n, in_axes=in_axes, done=self.done, pulse=self._plan.frames, **options
+        )
 
     def describe(self) -> Description:
         """A table of all that holds state, with the stream's latency, receptive field and size."""
@@ -145,13 +147,18 @@ class Stream:
     def _slots(self, *, shared: bool) -> list[int]:
         return [i for i, slot in enumerate(self._signature.slots) if (slot.role == SHARED) == shared]
 
-    def _trace_prepare(self, weights: Prepared | Sequence[Any]) -> Prepared:
+    def _prepared(self, weights: Prepared | Sequence[Any], compute: Any = None) -> Prepared:
         if isinstance(weights, Prepared):
-            if weights.recipe != self._recipe:
+            if weights.recipe != self._weights.recipe:
                 raise ValueError("These weights were prepared for another stream. Use this one's `prepare`.")
             return weights
-        arrays = self._signature.checked(weights, shared=True)
-        return Prepared(self._weights.compute(dict(zip(self._slots(shared=True), arrays))), self._recipe)
+        arrays = dict(zip(self._slots(shared=True), self._signature.checked(weights, shared=True)))
+        # Those that a step uses as they are stay out of the jit, which would copy them.
+        computed = iter((compute or self._weights.compute)(arrays))
+        kept = [
+            arrays[n.op.slot] if isinstance(n.op, Argument) else next(computed) for n, _ in self._weights.kept
+        ]
+        return Prepared(tuple(kept), self._weights.recipe)
 
     def _trace_step(
         self, state: StreamState, weights: Prepared | Sequence[Any], others: Sequence[Any], length: Any
@@ -159,13 +166,13 @@ class Stream:
         require_fit(state, self._state, "This is not the state of one stream of this kind.")
         if jnp.ndim(length) or not jnp.issubdtype(jnp.result_type(length), jnp.integer):
             raise TypeError(f"length must be one integer, not {jax.typeof(length).str_short()}.")
-        kept = dict(zip(self._weights.kept, self._trace_prepare(weights).arrays))
+        kept = dict(zip(self._weights.kept, self._prepared(weights).arrays))
         inputs = dict(zip(self._slots(shared=False), self._signature.checked(others, shared=False)))
         step = Step(self._plan, self._layout, state, kept, inputs, jnp.asarray(length, jnp.int32))
         return step.run(self._weights.nodes)
 
     def _trace_run(self, weights: Prepared | Sequence[Any], others: Sequence[Any]) -> list[jax.Array]:
-        plan, signature, weights = self._plan, self._signature, self._trace_prepare(weights)
+        plan, signature, weights = self._plan, self._signature, self._prepared(weights)
         others = signature.checked(others, shared=False, whole=True)
         pulses = [signature.slots[slot].pulse for slot in self._slots(shared=False)]
         signals = {i: (x, pulse) for i, (x, pulse) in enumerate(zip(others, pulses)) if pulse}

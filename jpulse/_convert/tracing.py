@@ -33,12 +33,14 @@ class Trace:
         jaxpr: takes the arrays of all arguments, flat.
         out_tree: the structure of the result.
         structure: equal for traces that differ in sizes, parameters and constants alone.
+        far: it is far longer than the others, and is there for its shapes and scalars.
     """
 
     length: int
     jaxpr: Any
     out_tree: Any
     structure: int
+    far: bool = False
 
 
 class Tracer:

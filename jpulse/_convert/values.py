@@ -16,6 +16,7 @@ class Value:
         shapes: its shape in each trace.
         axes: those whose size differs between traces. They are its time axes.
         known: it depends on no argument, so its contents can be computed now.
+        far: the last trace is too long for that, if the value is large there.
         arrays: for a constant, its contents in each trace.
         equation: what made any other value, and `output` which of its results this is.
         form: once lowered, its wire, or why it has none.
@@ -30,6 +31,7 @@ class Value:
         dtype: Any,
         *,
         known: bool = False,
+        far: bool = False,
         arrays: Sequence[Any] | None = None,
         equation: "Equation | None" = None,
         output: int = 0,
@@ -39,7 +41,7 @@ class Value:
         self.equation, self.output, self.form = equation, output, form
         self.shape = shapes[-1]
         self.axes = tuple(axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1)
-        self.fold = 1
+        self.far, self.fold = far, 1
         self.facts: dict[Any, Any] = {}
 
     @property

@@ -1,6 +1,9 @@
 """The part of a graph that depends on the shared arguments alone, which `prepare` does once."""
 
+import functools
 import math
+import re
+import zlib
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -38,8 +41,16 @@ class Weights:
             (w for w in needed if w.node in self.nodes), key=lambda w: (w.node.order, w.output)
         )
 
+    @functools.cached_property
+    def recipe(self) -> int:
+        """A checksum of how the kept values are made, so that another stream's are not mistaken for them."""
+        places = {node: place for place, node in enumerate(upstream(self.kept))}
+        wiring = lambda wires: [(places[node], output) for node, output in wires]
+        text = repr([*((node.op, node.types, wiring(node.inputs)) for node in places), wiring(self.kept)])
+        return zlib.crc32(re.sub(r" at 0x\w+", "", text).encode())
+
     def compute(self, arguments: Mapping[int, jax.Array]) -> tuple[jax.Array, ...]:
-        """The kept values, from the array in each shared slot."""
+        """The kept values that are not arguments, from the array in each shared slot."""
         results: dict[Node, Sequence[jax.Array]] = {}
         for node in upstream(self.kept):
             if isinstance(node.op, Apply):
@@ -48,7 +59,7 @@ class Weights:
                 results[node] = [arguments[node.op.slot]]
             elif isinstance(node.op, Constant):
                 results[node] = [jnp.asarray(node.op.contents.array)]
-        return tuple(results[node][output] for node, output in self.kept)
+        return tuple(results[node][output] for node, output in self.kept if not isinstance(node.op, Argument))
 
 
 def _size(node: Node) -> int:

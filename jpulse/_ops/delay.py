@@ -1,6 +1,7 @@
 """Lags a stream, and gives a windowed op its left context."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ _MOST_SLOTS = 2**30  # Keeps the sum of two slot numbers inside an int32.
 
 class DelayState(NamedTuple):
     """Attributes:
-    buffer: the history. A short one is laid out like a chunk, a ring as `[slots, *chunk]`.
+    buffer: the history. A short one is laid out like a chunk, a ring as a flat chunk in each slot.
     clock: steps taken, as the low and high words of a 64-bit count.
     """
 
@@ -133,13 +134,10 @@ class Delay:
         slots = self._ring_type(x).shape[0]
         spare = [(0, 0)] * x.ndim
         spare[axis] = ((slots - 1) * pulse - self.history, pulse)
-        ring, windows = through(
-            jnp.stack(jnp.split(jnp.pad(buffer, spare), slots, axis)), jnp.int32(slots - 1)
-        )
-        newest = lax.slice_in_dim(
-            jnp.concatenate(list(ring), axis), slots * pulse - self.history, None, axis=axis
-        )
-        return newest, windows
+        chunks = jnp.stack(jnp.split(jnp.pad(buffer, spare), slots, axis))
+        ring, windows = through(chunks.reshape(self._ring_type(x).shape), jnp.int32(slots - 1))
+        joined = jnp.concatenate(list(ring.reshape(chunks.shape)), axis)
+        return lax.slice_in_dim(joined, slots * pulse - self.history, None, axis=axis), windows
 
     def _shifts_in_xla(self, x: Any) -> bool:
         return self.implementation in (None, "xla") and not self.is_ring(x)
@@ -159,7 +157,9 @@ class Delay:
         slots = -(-self.history // self._pulse(x)) + 1
         if slots > _MOST_SLOTS:
             raise ValueError(f"{self}: a history holds at most {_MOST_SLOTS} chunks, not {slots}.")
-        return jax.ShapeDtypeStruct((slots, *x.shape), x.dtype)
+        # Given an axis of size 1, XLA may pick a second layout for the ring and copy it into that.
+        size = math.prod(x.shape)
+        return jax.ShapeDtypeStruct((slots,) if size == 1 else (slots, size), x.dtype)
 
     def _buffer_type(self, x: Any) -> jax.ShapeDtypeStruct:
         self._pulse(x)

@@ -105,7 +105,9 @@ class RingGemm:
         """The kernel's operands. Axes that the window is broadcast along join the rows of `a`."""
         batch, order = self._batch(a, slot)
         a = jnp.broadcast_to(a, (*batch, *a.shape[-2:])).transpose(order)
-        return _clock.modulo(clock, self.slots), a.reshape(*slot.shape[:-2], -1, a.shape[-1]), slot
+        channels = self._buffer_type(slot).shape[:-2]
+        head = _clock.modulo(clock, self.slots)
+        return head, a.reshape(*channels, -1, a.shape[-1]), slot.reshape(*channels, *slot.shape[-2:])
 
     def _batch(self, a: Any, slot: Any) -> tuple[tuple[int, ...], list[int]]:
         """The result's leading axes, and an order of all its axes that puts the window's own first."""
@@ -132,4 +134,6 @@ class RingGemm:
         frames, width = slot.shape[-2:] if self.ring == "rows" else slot.shape[:-3:-1]
         if self.slots * frames > _LONGEST_WINDOW:
             raise ValueError(f"{self}: a window has at most {_LONGEST_WINDOW} frames.")
-        return jax.ShapeDtypeStruct((*slot.shape[:-2], self.slots * frames, width), slot.dtype)
+        # Given an axis of size 1, XLA may pick a second layout for the ring and copy it into that.
+        channels = [size for size in slot.shape[:-2] if size != 1]
+        return jax.ShapeDtypeStruct((*channels, self.slots * frames, width), slot.dtype)

@@ -1,6 +1,6 @@
 """The delay line on a ring of chunks: write this chunk's slot, and read windows of earlier frames.
 
-`ring` is `[lanes, slots, *chunk]`, with time along the chunk's `axis`. The rows are `head`, the slot that the
+`ring` is `[lanes, slots, ...]`, a chunk in each slot, with time on its `axis`. The rows are `head`, the slot that the
 chunk takes, and the chunk. Window `i` has `frames` frames and begins `lags[i]` frames before the chunk. The
 ring has a slot to spare, so no window reads what `head` held.
 """
@@ -32,7 +32,8 @@ def twin(
     """The op in plain JAX."""
     head, x = rows
     slots, pulse = ring.shape[1], x.shape[1 + axis]
-    ring = ring.at[lanes, head].set(x, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    flat = x.reshape(len(x), *ring.shape[2:])
+    ring = ring.at[lanes, head].set(flat, mode="drop", unique_indices=True, wrap_negative_indices=False)
     # Without this, XLA repeats a single seat's write inside the read, on a copy of the ring.
     ring = lax.optimization_barrier(ring)
 
@@ -41,6 +42,7 @@ def twin(
         count = -(-(skip + frames) // pulse)
         slot = (head[:, None] + (slots + first) + jnp.arange(count, dtype=head.dtype)[None]) % slots
         chunks = ring.at[lanes[:, None], slot].get(mode="clip", wrap_negative_indices=False)
+        chunks = chunks.reshape(*slot.shape, *x.shape[1:])
         joined = lax.collapse(jnp.moveaxis(chunks, 1, 1 + axis), 1 + axis, 3 + axis)
         return lax.slice_in_dim(joined, skip, skip + frames, axis=1 + axis)
 

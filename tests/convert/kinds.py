@@ -101,7 +101,9 @@ def heads(x, count=2):
 
 def multi_head(x):
     q, k, v = (heads(x @ weights(4, 4, seed=seed)).transpose(0, 2, 1, 3) for seed in range(3))
-    logits = jnp.einsum("bhqd,bhkd->bhqk", q, k) / np.sqrt(2) + np.where(band(x[0], 3, 1, np), 0, -1e9).astype("f")
+    logits = jnp.einsum("bhqd,bhkd->bhqk", q, k) / np.sqrt(2) + np.where(
+        band(x[0], 3, 1, np), 0, -1e9
+    ).astype("f")
     return (jax.nn.softmax(logits) @ v).transpose(0, 2, 1, 3).reshape(x.shape)
 
 
@@ -174,6 +176,7 @@ KINDS = {
     "one pad for a stack": Kind(valid_stack, 1, delay=0),
     "pad to a multiple": Kind(lambda x: conv(pad(x, 0, -len(x) % 8), 3, "SAME"), 1),
     "pad only if needed": Kind(lambda x: (pad(x, 0, 1) if len(x) % 2 else x).reshape(-1, 6)),
+    "edge pad only if needed": Kind(lambda x: conv(pad(x, 0, 1, "edge") if len(x) % 2 else x, 3, "SAME"), 1),
     "codec convs": Kind(lambda x: codec_conv(codec_conv(x, 3, "constant"), 2, "edge"), 6, delay=0, least=1),
     "reflecting codec conv": Kind(lambda x: codec_conv(x, 4, "reflect"), 4),
     "prefix and suffix": Kind(lambda x: jnp.concatenate([weights(3, 3), weights(1, 3), x, weights(2, 3)])),

@@ -18,7 +18,10 @@ def conv(x, taps, pad, stride=1, dilation=1, up=1, groups=1, out=None):
     kernel = weights(taps, x.shape[1] // groups, out or x.shape[1])
     pad = pad if isinstance(pad, str) else [pad]
     numbers = ("NWC", "WIO", "NWC")
-    return 0.3 + lax.conv_general_dilated(x[None], kernel, (stride,), pad, (up,), (dilation,), numbers, groups)[0]
+    return (
+        0.3
+        + lax.conv_general_dilated(x[None], kernel, (stride,), pad, (up,), (dilation,), numbers, groups)[0]
+    )
 
 
 def pad(x, before, after, mode="constant", **options):
@@ -72,6 +75,8 @@ def assert_exact(fn, pulse, lengths=None, **options):
         x = signal(pulse, max(length, stream.min_length))
         want, got = whole(fn, pulse, x), streamed(stream, pulse, x)
         assert (got.shape, got.dtype) == (want.shape, want.dtype), f"at length {length}"
-        tolerance = 2e-4 * max(1, np.abs(want[np.isfinite(want)]).max(initial=0)) if want.dtype.kind in "fc" else 0
+        tolerance = (
+            2e-4 * max(1, np.abs(want[np.isfinite(want)]).max(initial=0)) if want.dtype.kind in "fc" else 0
+        )
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, err_msg=f"at length {length}")
     return stream

@@ -105,18 +105,33 @@ def positions(x, rotary):
     return jpulse.rotary(x[:, None])[:, 0] if rotary else x + jnp.sin(jnp.arange(len(x)) * 0.3)[:, None]
 
 
-@layer(small, st.integers(0, 2), st.integers(1, 2), st.sampled_from(["op", "mask", "plain"]), grain=lambda *a: a[2])
+@layer(
+    small,
+    st.integers(0, 2),
+    st.integers(1, 2),
+    st.sampled_from(["op", "mask", "plain"]),
+    grain=lambda *a: a[2],
+)
 def attend(x, left, right, block, how):
     if how == "op":
-        return jpulse.attention(x[:, None], jnp.tanh(x)[:, None], x[:, None], left=left, right=right, block=block)[:, 0]
+        return jpulse.attention(
+            x[:, None], jnp.tanh(x)[:, None], x[:, None], left=left, right=right, block=block
+        )[:, 0]
     i, j = (index // block for index in kinds.grid(x))
     seen, scores = (i - j <= left) & (j - i <= right), kinds.scores(x)
-    return (jax.nn.softmax(jnp.where(seen, scores, -jnp.inf)) if how == "mask" else jnp.tanh(scores) * seen / 4) @ x
+    return (
+        jax.nn.softmax(jnp.where(seen, scores, -jnp.inf)) if how == "mask" else jnp.tanh(scores) * seen / 4
+    ) @ x
 
 
 @layer(st.sampled_from(["tanh", "relu", "mix", "first"]))
 def pointwise(x, how):
-    return {"tanh": jnp.tanh, "relu": jax.nn.relu, "mix": lambda x: x @ weights(2, 2), "first": lambda x: x - x[:1]}[how](x)
+    return {
+        "tanh": jnp.tanh,
+        "relu": jax.nn.relu,
+        "mix": lambda x: x @ weights(2, 2),
+        "first": lambda x: x - x[:1],
+    }[how](x)
 
 
 @layer(few)
@@ -149,14 +164,21 @@ def least_pulse(graph, rate=Fraction(1)):
             pulse = np.lcm(pulse, least_pulse(arguments, rate))
             continue
         _, change, grain, _ = LAYERS[name]
-        pulse = np.lcm(pulse, (rate / grain(*arguments) / Fraction(change(*arguments)).denominator).denominator)
+        pulse = np.lcm(
+            pulse, (rate / grain(*arguments) / Fraction(change(*arguments)).denominator).denominator
+        )
         rate *= change(*arguments)
     return int(pulse)
 
 
 @seed(int(os.environ.get("JPULSE_SEED", 0)))
 @settings(max_examples=int(os.environ.get("JPULSE_GRAPHS", 25)))
-@given(graphs, st.sampled_from([1, 1, 2, 3, 5]), st.sampled_from(["least", "pulse", "delay", "exact", "any"]), st.integers(0, 60))
+@given(
+    graphs,
+    st.sampled_from([1, 1, 2, 3, 5]),
+    st.sampled_from(["least", "pulse", "delay", "exact", "any"]),
+    st.integers(0, 60),
+)
 def test_random_graph_equals_the_whole_signal(graph, times, length_kind, extra):
     fn, pulse = functools.partial(apply, graph), jpulse.Pulse((times * least_pulse(graph), 2))
     stream = jpulse.pulsify(fn, pulse)

@@ -58,13 +58,13 @@ class Attention(Op):
 
     def schedule(self, node: Node, plan: "Plan") -> Schedule:
         (queries, keys, ring), pulse = self._timing(node, plan), plan.pulse(node)
-        delays = [queries, keys, keys, queries]
+        held = (self.settings.left + 1) * self.settings.block - 1 + queries - keys
+        timings = [(queries, 0), (keys, held), (keys, held), (queries, 0)]
         q, k, v, *terms = (wire.type.of(pulse) for wire in node.inputs)
         return Schedule(
             queries,
-            [Read(wire, -delay, pulse) for wire, delay in zip(node.signals, delays)],
+            [Read(wire, -delay, pulse, held=held) for wire, (delay, held) in zip(node.signals, timings)],
             init=lambda: ring.buffer(k, v),
-            memory=self.settings.left * self.settings.block + queries - keys,
             explain=lambda: ring.explain(q, k, v, **dict(zip(self.settings.terms, terms))),
         )
 
@@ -144,13 +144,14 @@ class BandProduct(Op):
 
     def schedule(self, node: Node, plan: "Plan") -> Schedule:
         (rows, keys), (delay, key_delay, ring) = node.inputs, self._timing(node, plan)
-        reads = [Read(rows, -delay, plan.pulse(node)), Read(keys, -key_delay, plan.pulse(keys.node), 0)]
+        pulse = plan.pulse(keys.node)
+        reads = [
+            Read(rows, -delay, plan.pulse(node)),
+            Read(keys, -key_delay, pulse, 0, (ring.slots - 1) * pulse),
+        ]
         types = (read.wire.type.of(read.frames) for read in reads)
         a, slot = jax.eval_shape(lambda *xs: self._operands(node, plan, *xs), *types)
-        memory = (ring.slots - 1) * plan.pulse(node)
-        return Schedule(
-            delay, reads, init=lambda: ring.buffer(slot), memory=memory, explain=lambda: ring.explain(a, slot)
-        )
+        return Schedule(delay, reads, init=lambda: ring.buffer(slot), explain=lambda: ring.explain(a, slot))
 
     def step(self, node: Node, step: "Step", windows: Sequence[jax.Array], state: Any) -> Any:
         (rows, keys), plan = windows, step.plan

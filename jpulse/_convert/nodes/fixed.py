@@ -62,7 +62,7 @@ class First(Op):
         """What `latch` needs."""
         pulse, delay = plan.pulse(wire.node), plan.delay(wire)
         ready = max(plan.schedules[wire.node].ready, (self.frames - 1 + delay) // pulse)
-        return Schedule(0, [Read(wire, -delay, pulse)], ready, [wire.type.of(self.frames)], memory=None)
+        return Schedule(0, [Read(wire, -delay, pulse)], ready, [wire.type.of(self.frames)], remembers=True)
 
     def latch(self, wire: Wire, step: "Step", chunk: jax.Array, held: jax.Array) -> jax.Array:
         """The frames so far, from this step's chunk and those held."""

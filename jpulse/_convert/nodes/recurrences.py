@@ -44,7 +44,7 @@ class Recurrence(Op):
             delay = max(delay, ready * pulse, plan.ready(node) * pulse)
         carry = [wire.type.of(0) for wire in node.fixed[len(node.fixed) - self.carries() :]]
         return Schedule(
-            delay, [Read(wire, -delay, pulse) for wire in node.signals], ready, carry, memory=None
+            delay, [Read(wire, -delay, pulse) for wire in node.signals], ready, carry, remembers=True
         )
 
     def step(self, node: Node, step: "Step", windows: Arrays, state: Any) -> Any:
@@ -140,7 +140,7 @@ class Cumulative(Recurrence):
         (accumulate, combine), axis, (held,) = _CUMULATIVE[self.label], node.signals[0].axis, carry
         x = keep(valid, xs[0].astype(held.dtype), self.neutral(held.dtype), axis)
         y = combine(jnp.broadcast_to(held, x.shape), accumulate(x, axis))
-        return [lax.slice_in_dim(y, -1, None, axis=axis)], [y.astype(xs[0].dtype)]
+        return [lax.slice_in_dim(y, -1, None, axis=axis)], [guard(y.astype(xs[0].dtype), valid, axis)]
 
     def neutral(self, dtype: Any) -> np.ndarray:
         """The identity, but finite for `cumlogsumexp`, whose derivative is NaN between two infinities."""
@@ -195,7 +195,7 @@ class UserRule(Op):
         x, start = node.inputs[0], self._start(node, plan)
         read = Read(x, -start * plan.pulse(x.node), plan.pulse(x.node), 0)
         delay = start * plan.pulse(node) + self.rule.delay
-        return Schedule(delay, [read], init=lambda: self._init(node, plan), memory=None)
+        return Schedule(delay, [read], init=lambda: self._init(node, plan), remembers=True)
 
     def step(self, node: Node, step: "Step", windows: Arrays, state: Any) -> Any:
         one = lambda state, x, *arrays: self.rule.step(state, x, *self.rule.layout.join((), arrays))

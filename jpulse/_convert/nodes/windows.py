@@ -209,7 +209,7 @@ class Pool(Sliding):
     primitive: Any = None
     params: Any = dataclasses.field(default=None, compare=False)
     geometry: Any = None
-    identity: Same = Same(0)  # noqa: RUF009
+    identity: Any = None
     label = "pool"
 
     def fill(self) -> Any:

@@ -4,7 +4,7 @@ from jpulse._convert.lowering import Rule
 from jpulse._convert.nodes.recurrences import CUMULATIVE
 from jpulse._convert.operations import CUSTOM_DERIVATIVES
 from jpulse._convert.rules import bands, control, edges, gather, marks, positions, reshape, scatter, windows
-from jpulse._convert.rules.framewise import framewise
+from jpulse._convert.rules.framewise import empty, framewise
 from jpulse._convert.values import Equation
 
 _RULES: dict[str, Rule] = {
@@ -33,6 +33,12 @@ _RULES: dict[str, Rule] = {
 
 def rule_for(equation: Equation) -> Rule:
     """Values with two time axes, such as attention scores, have rules of their own."""
+    if (
+        len(equation.outputs) == 1
+        and len(equation.outputs[0].axes) == 1
+        and 0 in equation.outputs[0].type().shape
+    ):
+        return empty
     is_square = lambda values: any(len(x.axes) > 1 for x in values)
     if equation.name not in (*CUSTOM_DERIVATIVES, "scan", "jpulse_marked"):
         if is_square(equation.outputs):

@@ -148,8 +148,10 @@ def _pad(x: Any, value: Any, shape: Any, config: Any) -> Any:
     return lax.pad(x, value, config)
 
 
-def concatenate(lowering: Lowering, equation: Equation) -> list[Wire]:
+def concatenate(lowering: Lowering, equation: Equation) -> Sequence[Wire | Value]:
     (out,) = equation.outputs
+    if whole := [x for x in equation.inputs if x.shapes == out.shapes]:
+        return whole[:1]
     if not out.axes:
         raise varies("where it cuts the signal")
     if equation.params["dimension"] != out.axis:

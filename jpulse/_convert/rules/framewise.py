@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jpulse._convert.build import TIME, replaced, shape_of
 from jpulse._convert.graph import Type, Wire, upstream
@@ -65,6 +66,13 @@ def framewise(lowering: Lowering, equation: Equation) -> list[Wire]:
         repair = _REPAIRS.get(equation.name, "apply it along another axis, or to frames cut from the signal")
         raise needs_whole_signal("it works along the whole time axis", repair)
     return each_frame(lowering, equation)
+
+
+def empty(lowering: Lowering, equation: Equation) -> list[Wire]:
+    """The rule for any result whose frames hold nothing, such as a pad of width 0 along another axis."""
+    (out,) = equation.outputs
+    nothing = lowering.constant(np.zeros((), out.dtype))
+    return [lowering.broadcast(nothing, replaced(out.shape, out.axis, TIME), out.sizes(out.axis))]
 
 
 def each_frame(lowering: Lowering, equation: Equation, inputs: Sequence[Value] | None = None) -> list[Wire]:

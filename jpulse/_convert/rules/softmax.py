@@ -62,10 +62,8 @@ class _Labelled:
             return _Labelled(
                 x, tuple(self.labels[i] for i in np.argsort(equation.params["permutation"]))
             ).bare()
-        if (
-            _long(x.shape) != _long(self.value.shape)
-            or (equation.params.get("dimensions")
-            and equation.name == "reshape")
+        if _long(x.shape) != _long(self.value.shape) or (
+            equation.params.get("dimensions") and equation.name == "reshape"
         ):
             return self
         rest = iter(label for label in self.labels if label is not None)

@@ -97,12 +97,16 @@ def pool(lowering: Lowering, equation: Equation) -> Sequence[Wire]:
     if x.fold > 1 and (size, stride, up, before, after) == (1, 1, 1, 0, 0):
         return each_frame(lowering, equation)
     fill = concrete.scalar(initial[0]) if initial else identity(equation.name, x.dtype)
-    if up > 1 or fill is None:
-        raise no_rule("a pool with a dilated base, or with an initial value that is not constant,")
-    reducer = str(params.get("jaxpr"))
+    if up > 1:
+        raise no_rule("a pool with a dilated base")
+    wire, extra = lowering.stream(lowering.wire(x)), list(map(lowering.wire, initial))
+    if fill is None:
+        # A read can only fill in a constant, so an initial value that is an argument is padded on.
+        frame = lowering.reshape(extra[0], (1,) * len(x.shape))
+        sizes = [size + before + pads[axis][1] for size, pads in zip(x.sizes(axis), equation.each("padding"))]
+        wire = lowering.prefix(wire, before, frame) if before > 0 else lowering.shift(wire, -before)
+        wire, before, after, fill = lowering.resize(wire, sizes, frame), 0, 0, np.zeros((), x.dtype)
+    geometry = (settings, padding, str(params.get("jaxpr")))
     primitive, own = equation.eqns[0].primitive, {**params, "padding": padding}
-    op = Pool(
-        size, stride, dilation, 1, before, after, primitive, own, (settings, padding, reducer), Same(fill)
-    )
-    operands = [lowering.stream(lowering.wire(x)), *map(lowering.wire, initial)]
-    return [lowering.signal(op, operands, out.type(), out.sizes(axis))]
+    op = Pool(size, stride, dilation, 1, before, after, primitive, own, geometry, Same(fill))
+    return [lowering.signal(op, [wire, *extra], out.type(), out.sizes(axis))]
