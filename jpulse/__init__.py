@@ -1,33 +1,57 @@
-"""Exact streams from JAX functions of a whole signal."""
+"""Exact streams from JAX functions of a whole signal.
 
-import importlib
-from typing import Any
+`jpulse.testing` and `jpulse.models` need extras, and are imported by name.
+"""
 
-_HOMES = {
-    "_types": "Chunk NotStreamable Output PerLane Pulse",
-    "_ops.delay": "Delay",
-    "_ops.pad": "PulsePad",
-    "_ops.trim": "AffineChunkTrim",
-    "_ops.ring_gemm": "RingGemm",
-    "_ops.ring_attention": "RingAttention",
-    "_ops.gather": "gather",
-    "_signal.attention": "attention relative_positions",
-    "_signal.rotary": "rotary",
-    "_signal.recurrence": "linear_recurrence",
-    "_signal.custom": "custom_stream",
-    "_lanes.lanes": "Lanes",
-    "_convert.stream": "Stream pulsify",
-    "_pool.pool": "Pool",
-    "_pool.handle": "Handle Snapshot",
-    "_pool.by_hand": "from_step",
-    "_pool.errors": "BufferFull PoolFull",
-}
+from jpulse import pointwise, tensor
+from jpulse._convert.description import Description
+from jpulse._convert.state import StreamState
+from jpulse._convert.stream import Stream, pulsify
+from jpulse._lanes.lanes import Lanes
+from jpulse._ops.delay import Delay
+from jpulse._ops.gather import gather
+from jpulse._ops.pad import PulsePad
+from jpulse._ops.ring_attention import RingAttention
+from jpulse._ops.ring_gemm import RingGemm
+from jpulse._ops.trim import AffineChunkTrim
+from jpulse._pool.by_hand import from_step
+from jpulse._pool.errors import BufferFull, PoolFull
+from jpulse._pool.handle import Handle, Snapshot
+from jpulse._pool.pool import Pool
+from jpulse._signal.attention import attention, relative_positions
+from jpulse._signal.custom import custom_stream
+from jpulse._signal.recurrence import linear_recurrence
+from jpulse._signal.rotary import rotary
+from jpulse._types import Chunk, NotStreamable, Output, PerLane, Pulse
 
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"jpulse.{home}"), name)
-    if name in ("tensor", "pointwise"):
-        return importlib.import_module(f"jpulse.{name}")
-    raise AttributeError(name)
+__all__ = [
+    "AffineChunkTrim",
+    "BufferFull",
+    "Chunk",
+    "Delay",
+    "Description",
+    "Handle",
+    "Lanes",
+    "NotStreamable",
+    "Output",
+    "PerLane",
+    "Pool",
+    "PoolFull",
+    "Pulse",
+    "PulsePad",
+    "RingAttention",
+    "RingGemm",
+    "Snapshot",
+    "Stream",
+    "StreamState",
+    "attention",
+    "custom_stream",
+    "from_step",
+    "gather",
+    "linear_recurrence",
+    "pointwise",
+    "pulsify",
+    "relative_positions",
+    "rotary",
+    "tensor",
+]

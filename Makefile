@@ -1,0 +1,37 @@
+# Each target sets up what it needs in $(VENV). Choose a JAX release with JAX=jax==0.11.2 and another VENV.
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= jax
+BIN = $(VENV)/bin
+
+.PHONY: demo test notebooks lint
+
+demo: $(VENV)/.models
+	$(BIN)/jpulse codec --progress jpulse/recordings/austen.flac demo.wav
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not notebooks"
+
+notebooks: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m notebooks tests/test_notebooks.py
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+INSTALL = $(BIN)/uv pip install --quiet --native-tls --compile-bytecode --python $(BIN)/python
+
+$(VENV)/.models: pyproject.toml | $(BIN)/uv
+	$(INSTALL) "$(JAX)" --editable ".[models]"
+	touch $@
+
+# Silero's package is there for its weights alone, and would bring PyTorch with it.
+$(VENV)/.dev: pyproject.toml | $(BIN)/uv
+	$(INSTALL) "$(JAX)" --editable ".[models,plot,testing]" --group dev
+	$(INSTALL) --no-deps silero-vad==6.3
+	touch $@
