@@ -213,12 +213,20 @@ def _lower(ctx: Any, *operands: Any, call: Call, cuda: bool) -> Any:
         )
     function: Callable[..., Any] = call.run_twin
     if reason is None and avals[1].size:
-        pallas = functools.partial(call.kernel.pallas, interpret=call.implementation == "interpret")
-        function = functools.partial(call.run, pallas)
+        function = functools.partial(_launch, call)
     inner = ctx.replace(avals_in=avals)
     results = mlir.lower_fun(function)(inner, *operands)
     ctx.set_tokens_out(inner.tokens_out)
     return results
+
+
+def _launch(call: Call, *operands: Any) -> list[jax.Array]:
+    pallas = functools.partial(call.kernel.pallas, interpret=call.implementation == "interpret")
+    if not call.kernel.writes:
+        return call.run(pallas, *operands)
+    # In a loop, XLA would fold a slice of any operand or an update by any result into the launch, and then
+    # forget that the kernel writes in place: the new ring would hold only the new slots.
+    return lax.optimization_barrier(call.run(pallas, *lax.optimization_barrier(operands)))
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
