@@ -51,7 +51,7 @@ def assert_streams(
     | values | the valid frames equal `fn`'s result, though NaN follows the end, and the rest are zero |
     | traces | all steps of a stream share one trace |
     | gradients | those of a scan of `step` equal `fn`'s, for every inexact argument |
-    | lanes | a stream is unharmed by joining late, by pauses, and by NaN beside it and before it in its lane |
+    | lanes | a stream is unharmed by joining late, by pauses, and by NaN beside it or before it |
 
     Args:
         fn: the whole-signal function.
@@ -112,7 +112,7 @@ def _poison(x: Any) -> Any:
 
 
 class _Subject:
-    """One stream under test. Arguments travel as a flat list, with an array for each slot of the signature."""
+    """One stream under test. Arguments travel as a flat list, with an array for each slot."""
 
     def __init__(self, fn: Any, args: Sequence[Any], stream: Any, tolerance: float, draw: Any) -> None:
         self.fn, self.stream, self.tolerance, self.draw = fn, stream, tolerance, draw
@@ -255,7 +255,8 @@ class _Subject:
         poisoned = self._map_signals(
             lambda x, _: np.full_like(x, _poison(x)), self.turn(signals[0], length, 0)[0]
         )
-        noise, turns = (poisoned, np.int32(self.signature.frames)), ([], [])  # type: ignore[var-annotated]
+        noise: Any = poisoned, np.int32(self.signature.frames)
+        turns: tuple[list[Any], ...] = [], []
         # Lane 0 is fed NaN throughout. So is lane 1, until a reset hands it to a stream that keeps pausing.
         for turn in itertools.takewhile(lambda _: len(turns[1]) < steps, itertools.count()):
             if turn == 2:

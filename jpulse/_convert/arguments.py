@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jpulse._lanes.arguments import Layout, is_array, split
+from jpulse._lanes.structure import size_in_bytes
 from jpulse._types import PER_LANE, SHARED, STREAMED, Pulse, array_type, role
 
 
@@ -23,7 +24,7 @@ class Prepared:
     recipe: int
 
     def __repr__(self) -> str:
-        return f"Prepared({len(self.arrays)} arrays)"
+        return f"Prepared({size_in_bytes(self):,} bytes)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,15 @@ class Signature:
             return jax.ShapeDtypeStruct(tuple(shape), pulse.dtype)
 
         return [resized(slot.pulse) if slot.pulse else slot.type for slot in self.slots]
+
+    def spell(self, length: int) -> str:
+        """Tells where the sizes in the function's own error come from."""
+        signals = [(slot, x) for slot, x in zip(self.slots, self.whole(length)) if slot.pulse]
+        listed = [
+            f"{array_type(x)} as {slot.name} (time on axis {slot.pulse and slot.pulse.axis})"
+            for slot, x in signals
+        ]
+        return f"pulsify called the function with {', '.join(listed)}. Pulse(axis=) says which axis is time."
 
     def join(self, arrays: Sequence[Any]) -> list[Any]:
         """The arguments, from one array for each slot."""
@@ -162,7 +172,12 @@ def _checked(slot: Slot, x: Any, whole: bool) -> jax.Array:
         x = x.astype(slot.type.dtype)
     if x.shape != tuple(shape) or x.dtype != slot.type.dtype:
         expected = array_type(jax.ShapeDtypeStruct(tuple(shape), slot.type.dtype))
-        short = slot.pulse and not whole and x.shape != tuple(shape)
-        hint = " To end a stream, pad its last chunk to a full pulse and pass `length`." if short else ""
-        raise ValueError(f"The {slot.name} must be {expected}, not {array_type(x)}.{hint}")
+        hint = ""
+        if x.shape[1:] == tuple(shape) and slot.role != SHARED:
+            hint = " For many streams, use stream.lanes or jax.vmap."
+        elif (
+            slot.pulse and not whole and x.ndim == len(shape) and x.shape[slot.pulse.axis] < slot.pulse.frames
+        ):
+            hint = " To end a stream, pad its last chunk to a full pulse and pass `length`."
+        raise ValueError(f"Expected {expected}, not {array_type(x)}, for {slot.name}.{hint}")
     return x

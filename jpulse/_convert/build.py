@@ -32,9 +32,15 @@ class Builder:
         self, op: Op, inputs: Sequence[Wire], types: Sequence[Type], sizes: Sequence[int]
     ) -> list[Wire]:
         """The results of a new node, all signals."""
+        hidden = max((wire.node.unknowable for wire in inputs), default=0)
+        repeats_them = isinstance(op, Resize) and op.repeats
+        if hidden and (repeats_them or not isinstance(op, Framewise | Shift | Resize | Prefix)):
+            raise from_the_end()
         if not isinstance(op, Resize) and any(_is_ending(wire) for wire in inputs):
-            raise needs_whole_signal("it uses the signal's last frames", "use only earlier or nearby frames")
+            raise from_the_end()
         node = Node(op, inputs, types, dict(zip(self.lengths, map(int, sizes))), self.site)
+        moved = op.frames if isinstance(op, Prefix) else -op.frames if isinstance(op, Shift) else 0
+        node.unknowable = hidden and max(0, hidden + moved)
         return [Wire(node, output) for output in range(len(types))]
 
     def signal(self, op: Op, inputs: Sequence[Wire], type: Type, sizes: Sequence[int]) -> Wire:
@@ -43,6 +49,8 @@ class Builder:
 
     def fixed(self, op: Op, inputs: Sequence[Wire], type: Type) -> Wire:
         """The one result of a new node, a fixed value."""
+        if any(wire.node.unknowable for wire in inputs):
+            raise from_the_end()
         return Wire(Node(op, inputs, [type], None, self.site))
 
     def constant(self, array: np.ndarray) -> Wire:
@@ -148,6 +156,10 @@ class Builder:
         """With frames in front. `fill` has that many frames or one, or is a scalar."""
         if not frames:
             return wire
+        if isinstance(fill, Wire) and _is_ending(fill):
+            rolled = self.prefix(wire, frames, np.zeros(()))
+            rolled.node.unknowable = max(rolled.node.unknowable, frames)
+            return rolled
         if not isinstance(fill, Wire):
             fill = self.constant(np.full((1,) * len(wire.type.shape), fill, wire.type.dtype))
         sizes = [size + frames for size in self.sizes(wire)]
@@ -174,6 +186,12 @@ class Builder:
         else:
             raise Refusal("it reads past the end of the signal", "pad the signal first")
         return self.signal(op, inputs, wire.type, sizes)
+
+
+def from_the_end() -> Refusal:
+    """The refusal for early frames that depend on the last."""
+    repair = "use only earlier or nearby frames: in place of jnp.roll, pad the front and crop the end"
+    return needs_whole_signal("it uses the signal's last frames", repair)
 
 
 def _is_ending(wire: Wire) -> bool:

@@ -47,7 +47,7 @@ MOVES: dict[str, Callable[..., np.ndarray]] = {
     "tile": lambda x, *, reps: np.tile(x, reps),
     "copy": lambda x: x,
 }
-_STRUCTURAL = MOVES | {
+_STRUCTURAL: dict[str, Callable[..., np.ndarray]] = MOVES | {
     "iota": _iota,
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "stack": lambda *xs, axis: np.stack(xs, axis),

@@ -2,8 +2,11 @@
 
 import dataclasses
 import html
+import itertools
+import linecache
 import math
 import os
+import textwrap
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -41,7 +44,8 @@ class Row(NamedTuple):
         return max(self.delay, 0) / self.rate
 
 
-_HEADINGS = ("op", "source", "rate", "delay", "state bytes", "implementation")
+_HEADINGS = ("op", "source", "rate", "delay at that rate", "state bytes", "implementation")
+_SIDES = ("left", "left", "right", "right", "right", "left")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -65,14 +69,25 @@ class Description:
     bytes_per_lane: int
 
     def _cells(self) -> list[tuple[str, ...]]:
+        """Equal rows in a run, as a stack of layers gives, stand once."""
+        runs = [(row, len(list(run))) for row, run in itertools.groupby(self.rows)]
         return [
-            (r.op, r.source, str(r.rate), str(r.delay), f"{r.bytes:,}", r.implementation) for r in self.rows
+            (
+                f"{r.op} x {n}" if n > 1 else r.op,
+                r.source,
+                str(r.rate),
+                str(r.delay),
+                f"{r.bytes:,}",
+                r.implementation,
+            )
+            for r, n in runs
         ]
 
     def _totals(self) -> list[str]:
         field = "unlimited" if self.receptive_field is None else f"at most {self.receptive_field:,} frames"
+        frames = "frame" if self.latency == 1 else "frames"
         return [
-            f"latency: {float(self.latency):,g} frames, beyond the wait for a pulse of {self.pulse:,}",
+            f"latency: {float(self.latency):,g} {frames}, beyond the wait for a pulse of {self.pulse:,}",
             f"receptive field: {field}",
             f"state: {self.bytes_per_lane:,} bytes per lane",
         ]
@@ -80,12 +95,17 @@ class Description:
     def __repr__(self) -> str:
         table = [_HEADINGS, *self._cells()]
         widths = [max(map(len, column)) for column in zip(*table)]
-        align = (str.ljust, str.ljust, str.rjust, str.rjust, str.rjust, str.ljust)
-        lines = ["  ".join(pad(*cell) for pad, *cell in zip(align, row, widths)).rstrip() for row in table]
+        pad = lambda cell, width, side: cell.ljust(width) if side == "left" else cell.rjust(width)
+        lines = ["  ".join(map(pad, row, widths, _SIDES)).rstrip() for row in table]
         return "\n".join([self.name, *lines, *self._totals()])
 
     def _repr_html_(self) -> str:
-        row = lambda tag, cells: "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+        def row(tag: str, cells: tuple[str, ...]) -> str:
+            styled = (
+                f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for c, s in zip(cells, _SIDES)
+            )
+            return f"<tr>{''.join(styled)}</tr>"
+
         body = "".join(row("td", cells) for cells in self._cells())
         return (
             f"<table><caption>{html.escape(self.name)}</caption><thead>{row('th', _HEADINGS)}</thead>"
@@ -100,7 +120,7 @@ class Description:
         bars, reached = [], Fraction(0)
         for label, latency in [
             *((f"{r.op}  {r.source}", r.latency) for r in self.rows),
-            ("output", self.latency),
+            ("cropping at the output", self.latency),
         ]:
             if min(latency, self.latency) > reached:
                 bars.append((label, reached, min(latency, self.latency) - reached))
@@ -123,6 +143,16 @@ class Description:
         return ax
 
 
+def _source(node: Node) -> str:
+    """The file and line. A notebook's cell has no file to speak of, so there it is the line's text."""
+    line = node.site.line() if node.site else None
+    if line is None:
+        return ""
+    if os.path.exists(line[0]) or not (text := linecache.getline(*line).strip()):
+        return f"{os.path.basename(line[0])}:{line[1]}"
+    return textwrap.shorten(text, 48, placeholder=" ...")
+
+
 def describe(name: str, plan: Plan, layout: StateLayout) -> Description:
     """Each history is listed with the op that looks furthest back into it."""
     histories: dict[Node | None, list[Wire]] = {}
@@ -136,10 +166,8 @@ def describe(name: str, plan: Plan, layout: StateLayout) -> Description:
             continue
         kept = [plan.histories[wire] for wire in wires]
         ways = [schedule.explain()] if schedule.explain else [h.op.explain(h.chunk) for h in kept]
-        line = node.site.line() if node.site else None
-        source = f"{os.path.basename(line[0])}:{line[1]}" if line else ""
         way = "; ".join(dict.fromkeys(ways)) or "xla (it needs no kernel)"
-        rows.append(Row(node.op.label or "delay", source, rate(node), schedule.delay, size, way))
+        rows.append(Row(node.op.label or "delay", _source(node), rate(node), schedule.delay, size, way))
 
     # How far before a step's own input lies the oldest frame that a node's chunk depends on.
     reach: dict[Node, float] = {}
@@ -152,7 +180,8 @@ def describe(name: str, plan: Plan, layout: StateLayout) -> Description:
             reach[wire.node] for wire in node.inputs if schedule.same_chunks or not wire.node.is_signal
         ]
         reach[node] = math.inf if schedule.remembers else max([*flowing, *inherited], default=0)
-    field = max(looks_back(read) + float(1 / rate(read.wire.node)) for read in plan.results)
+    coarsest = max(node.op.grain() / rate(node) for node in plan.measures.lengths)
+    field = max(map(looks_back, plan.results)) + float(coarsest)
     return Description(
         name,
         tuple(rows),

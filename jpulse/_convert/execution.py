@@ -81,7 +81,7 @@ class Step:
             return x
         # Frame i is real if the first argument's frame in which it begins is.
         begins = np.arange(pulse.frames) * self.plan.frames // pulse.frames
-        return keep(begins.astype(np.int32) < length, x, 0, pulse.axis)
+        return keep(length > begins.astype(np.int32), x, 0, pulse.axis)
 
     def run(self, skipped: set[Node]) -> tuple[StreamState, list[Chunk]]:
         """The next state, and each output's chunk. `skipped` nodes were computed with the weights."""
@@ -165,7 +165,7 @@ class Step:
         return self.once(("index", start, frames, pulse), lambda: now + _counting(offsets))
 
     def beyond(self, node: Node, start: int, frames: int) -> jax.Array:
-        """The indices of a window's frames, less the signal's length. Far from the end they are merely large."""
+        """A window's indices, less the signal's length. Far from the end they are merely large."""
         key = ("beyond", self.plan.pulse(node), id(self.plan.measures.lengths[node]))
         now = self.once(key, lambda: frames_beyond(self.plan, node, self._steps, self._tail))
         return now + _counting(np.arange(start, start + frames, dtype=np.int32))
@@ -187,6 +187,13 @@ class Step:
         schedule = self.plan.schedules[node]
         exists = self.exists(Read(Wire(node), -schedule.delay, self.plan.pulse(node)))
         return exists & self.is_ready(node) if schedule.ready else exists
+
+    def valid_in_lead(self, node: Node, frames: int) -> jax.Array:
+        """Which of the first frames of the node's lead are right, and in its signal."""
+        if not self.plan.schedules[node].ready:
+            return jnp.ones(frames, bool)
+        start = self.index(0, 1, self.plan.pulse(node))
+        return self.is_ready(node) & (self.beyond(node, 0, frames) - start < 0)
 
     def is_ready(self, node: Node) -> jax.Array:
         return self.age >= self.plan.schedules[node].ready

@@ -70,6 +70,8 @@ class Node:
         order: greater than that of every input.
         source: the most that its fixed inputs depend on.
         generated: a signal that depends on position alone, so any part of it can be made without state.
+        unknowable: how many of its first frames come from the signal's end, as after `jnp.roll`. They must be
+            dropped or overwritten before anything looks at them.
         fed: a signal that depends on a streamed argument.
     """
 
@@ -88,6 +90,7 @@ class Node:
             sizes or {},
             site,
         )
+        self.unknowable = 0
         self.order = next(_counter)
         self.is_signal = sizes is not None
         self.signals = [wire for wire in inputs if wire.node.is_signal]

@@ -9,7 +9,7 @@ from jax.extend.core import Literal
 
 from jpulse._convert import concrete, patterns
 from jpulse._convert.arguments import Signature
-from jpulse._convert.build import Builder
+from jpulse._convert.build import Builder, from_the_end
 from jpulse._convert.graph import Node, Same, Source, Type, Wire
 from jpulse._convert.nodes.fixed import Apply, Argument, Constant
 from jpulse._convert.nodes.framewise import Input
@@ -56,6 +56,8 @@ class Lowering(Builder):
         self.site = value.equation.site if value.equation else None
         try:
             wire = self.wire(value)
+            if wire.node.unknowable:
+                raise from_the_end()
             if not value.axes:
                 raise Refusal(
                     f"an output of shape {value.shape} has no time axis",

@@ -66,7 +66,7 @@ def _match(a: Node, b: Node, absent: Absent) -> tuple[Node, list[tuple[Pair, int
         raise varies("the shape of its result", a.site or b.site) if a.op == b.op else _mismatch(a)
     if _is_optional(a) and _is_optional(b):
         model = _covering(a, b)
-        elsewhere = a.site and b.site and _depth(a) != _depth(b) and a.site.line() != b.site.line()
+        elsewhere = a.site and b.site and _depth(a) != _depth(b) and a.site.frames() != b.site.frames()
         if model is not None and not elsewhere:
             return model, [_pair(a.inputs[0], b.inputs[0], absent)]
         if _depth(a) >= _depth(b):

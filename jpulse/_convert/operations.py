@@ -25,7 +25,7 @@ CALLS = {
     "remat2": "jaxpr",
     "remat": "jaxpr",
 }
-CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive")
 
 Sizes = Sequence[int] | None
 
@@ -254,6 +254,26 @@ def _cond(eqns: Sequence[Any], sizes: Sizes) -> Operation:
     return Operation("cond", (branches, platforms), function)
 
 
+def bodies(eqns: Sequence[Any]) -> list[Any]:
+    """What a call with a derivative of its own computes. Some of `jnp` is such, and is expanded on demand."""
+    if "call_jaxpr" in eqns[0].params:
+        return [eqn.params["call_jaxpr"] for eqn in eqns]
+    with jax.default_matmul_precision(None):
+        jaxprs = [jax.jit(functools.partial(_bind, e)).trace(*shapes(e.invars)).lojax.jaxpr for e in eqns]
+    if len(set(map(structure, jaxprs))) > 1:
+        raise varies("what it does")
+    return jaxprs
+
+
+def _bind(eqn: Any, *operands: Any) -> Any:
+    return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+
+
+def shapes(atoms: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    """What it takes to trace an equation anew."""
+    return [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in atoms]
+
+
 def _inexact(atoms: Sequence[Any]) -> tuple[int, ...]:
     return tuple(i for i, x in enumerate(atoms) if jnp.issubdtype(x.aval.dtype, jnp.inexact))
 
@@ -265,7 +285,7 @@ def _pick(values: Sequence[Any], places: Sequence[int]) -> list[Any]:
 def _derivative(eqns: Sequence[Any], sizes: Sizes, moving: Sequence[int], forward: bool) -> Operation:
     """From the operands and the tangents of the `moving` ones, the tangents of the inexact results.
 
-    Backwards, it goes from the operands and those results' cotangents to the cotangents of the moving operands.
+    Backwards, it goes from the operands and those results' cotangents to the moving operands' cotangents.
     """
     outputs = _inexact(eqns[0].outvars)
 
@@ -273,18 +293,15 @@ def _derivative(eqns: Sequence[Any], sizes: Sizes, moving: Sequence[int], forwar
         def differentiate(arrays: list[Any], directions: list[Any]) -> Any:
             def call(*moved: Any) -> list[Any]:
                 operands = [dict(zip(moving, moved)).get(i, x) for i, x in enumerate(arrays)]
-                return _pick(
-                    eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params)), outputs
-                )
+                return _pick(_bind(eqn, *operands), outputs)
 
             if forward:
                 return jax.jvp(call, _pick(arrays, moving), directions)[1]
             return jax.vjp(call, *_pick(arrays, moving))[1](directions)
 
-        types = lambda atoms: [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in atoms]
         along = _pick(eqn.invars, moving) if forward else _pick(eqn.outvars, outputs)
         with jax.default_matmul_precision(None):
-            return jax.make_jaxpr(differentiate)(types(eqn.invars), types(along))
+            return jax.make_jaxpr(differentiate)(shapes(eqn.invars), shapes(along))
 
     # The two longest traces are furthest from any special case of short signals.
     jaxprs = [trace(eqn) for eqn in eqns[-2:]]
@@ -298,7 +315,7 @@ def _derivative(eqns: Sequence[Any], sizes: Sizes, moving: Sequence[int], forwar
 
 def _custom_jvp(eqns: Sequence[Any], sizes: Sizes) -> Operation:
     """The call, with its rule traced from the original and resized in the same way, if ever needed."""
-    body = program([eqn.params["call_jaxpr"] for eqn in eqns], sizes)
+    body = program(bodies(eqns), sizes)
     derivative = functools.cache(lambda moving: _derivative(eqns, sizes, moving, forward=True))
 
     def function(frames: int, *arrays: Any) -> Sequence[Any]:
@@ -321,7 +338,7 @@ def _custom_jvp(eqns: Sequence[Any], sizes: Sizes) -> Operation:
 
 
 def _custom_vjp(eqns: Sequence[Any], sizes: Sizes) -> Operation:
-    body, moving = program([eqn.params["call_jaxpr"] for eqn in eqns], sizes), _inexact(eqns[0].invars)
+    body, moving = program(bodies(eqns), sizes), _inexact(eqns[0].invars)
     derivative = functools.cache(lambda: _derivative(eqns, sizes, moving, forward=False))
 
     def function(frames: int, *arrays: Any) -> Sequence[Any]:
@@ -342,4 +359,5 @@ _WITH_BODIES: dict[str, Callable[[Sequence[Any], Sizes], Operation]] = {
     "cond": _cond,
     "custom_jvp_call": _custom_jvp,
     "custom_vjp_call": _custom_vjp,
+    "call_hi_primitive": _custom_jvp,
 }

@@ -37,9 +37,19 @@ def period_of(rows: np.ndarray) -> int | None:
     if len(rows) < 3:
         return None
     flat = rows.reshape(len(rows), -1)
+    ruled_out = 0
     for period in np.flatnonzero((flat[1 : len(rows) // 3 + 1] == flat[0]).all(1)) + 1:
-        # Most wrong candidates fail early on.
-        if all(np.array_equal(part[period:], part[:-period]) for part in (flat[: 2 * period + 8], flat)):
+        if period <= ruled_out:
+            continue
+        # Most wrong candidates fail early on, so the stretch that is compared grows by steps.
+        for stop in (*(2**n for n in range(6, len(flat).bit_length(), 4)), len(flat)):
+            count = min(stop, len(flat) - period)
+            differs = (flat[period : period + count] != flat[:count]).any(1)
+            if differs.any():
+                # A stretch with two periods, and as long as their sum, also has their common divisor for one.
+                ruled_out = max(ruled_out, int(differs.argmax()))
+                break
+        else:
             return int(period)
     return None
 

@@ -56,16 +56,17 @@ class Site:
 
     def line(self) -> tuple[str, int] | None:
         """The user's file and line."""
-        return user_line(self._frames())
+        return user_line(self.frames())
 
-    def _frames(self) -> list[tuple[str, int]]:
+    def frames(self) -> list[tuple[str, int]]:
+        """Each file and line on the way to it, innermost first."""
         own = [(frame.file_name, frame.line_num) for frame in self.traceback.frames] if self.traceback else []
         # The stack goes on into whoever called `pulsify`, or first traced a body that JAX has cached.
         inside = next((i for i, (file, _) in enumerate(own) if file.startswith(_JPULSE + "_convert")), None)
         if self.caller is None:
             return own[:inside] or own
         cached_elsewhere = is_machinery(defining_file(self.body)) and self.caller.name == "jit"
-        return ([] if cached_elsewhere else own[:inside]) + self.caller._frames()
+        return ([] if cached_elsewhere else own[:inside]) + self.caller.frames()
 
 
 class Refusal(Exception):

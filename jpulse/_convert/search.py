@@ -53,6 +53,7 @@ def convert(
 def _settle(tracer: Tracer) -> "Search":
     """Short traces are cheap, but a long pad or window hides in them. So it tries longer ones in turn."""
     shortest, first = max(64, 8 * tracer.signature.frames), None
+    error: Exception | None = None
     while True:
         search = Search(tracer, shortest)
         try:
@@ -64,9 +65,10 @@ def _settle(tracer: Tracer) -> "Search":
                 # Nothing is learned from a function's raising at ever greater lengths.
                 raise (first if refusal.provisional and refusal.site is None else refusal) from None
         except _NoLength as failure:
+            error = error or failure.error
             longer = 16 * shortest if shortest < _FARTHEST // 16 and failure.may_be_too_short else None
             if longer is None:
-                raise first or failure.error from None
+                raise first or error from None
         shortest = longer
 
 
@@ -77,7 +79,7 @@ def _multiple_that_would_do(
 
     def period_with(multiple: int) -> int | None:
         (first, *rest), tree = jax.tree.flatten(arguments[position])
-        changed = tree.unflatten([dataclasses.replace(first, multiple=multiple), *rest])
+        changed = jax.tree.unflatten(tree, [dataclasses.replace(first, multiple=multiple), *rest])
         tracer = Tracer(fn, Signature([*arguments[:position], changed, *arguments[position + 1 :]]), None)
         try:
             return Search(tracer, max(64, 8 * signature.frames)).run().measures.period
@@ -156,6 +158,7 @@ class Search:
                     raise self._cannot_go_on(length + grid)
                 return trace, found
             errors.append(self.tracer.error(length))
+            errors[-1].add_note(self.tracer.signature.spell(length))
             # An error that neither mentions a size nor comes from a check has nothing to do with the length.
             unrelated = len(errors) == 3 and len(set(map(str, errors))) == 1
             if (
@@ -194,11 +197,9 @@ class Search:
             first = family[0].length
             if family[-1].length - first >= min(self.shortest, self.long.length - self.base.length):
                 continue
-            for distance in (
-                self.long.length - self.base.length,
-                self.shortest * self.grid // self.frames,
-                self.grid,
-            ):
+            reach, round_step = self.long.length - self.base.length, math.lcm(self.grid, 2**6)
+            nearby = (reach + n * self.grid for n in range(8))
+            for distance in (*nearby, -(-reach // round_step) * round_step, self.base.length, self.grid):
                 twin = self.tracer(first + distance // self.grid * self.grid)
                 if twin and twin.structure == family[0].structure:
                     self.traces[twin.length] = twin

@@ -96,8 +96,8 @@ class Stream:
     def prepare(self, *shared: Any) -> Any:
         """Does the work that depends on the shared arguments alone.
 
-        The result stands in for them in `step`, `run`, `lanes.step` and `Pool`. It is a pytree of arrays, or a
-        tuple of them if there are several shared arguments.
+        The result stands in for them in `step`, `run`, `lanes.step` and `Pool`. It is a pytree of arrays, or
+        a tuple of them if there are several shared arguments.
         """
         weights = self._signature.shared(shared)
         if not isinstance(weights, Prepared):

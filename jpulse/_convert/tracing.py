@@ -168,7 +168,7 @@ def first_line(fn: Callable[..., Any]) -> tuple[str, int] | None:
 
 
 def growth(short: Trace, long: Trace) -> tuple[int, int]:
-    """The most time axes on any array, and the bytes that NumPy-built constants gain from `short` to `long`."""
+    """The most time axes on any array, and the bytes that NumPy-built constants gain between two traces."""
     rank = gain = 0
     pending, seen = [(short.jaxpr, long.jaxpr)], set()
     while pending and short.structure == long.structure:

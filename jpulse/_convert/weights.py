@@ -21,20 +21,22 @@ class Weights:
 
     def __init__(self, graph: Sequence[Node]) -> None:
         self.nodes: set[Node] = set()
-        on_arguments: set[Node] = set()
+        worth_keeping: set[Node] = set()
         for node in graph:
-            if not node.is_signal and node.source == Source.WEIGHTS and not node.signals:
-                if all(wire.node in self.nodes for wire in node.inputs):
-                    self.nodes.add(node)
-                    if isinstance(node.op, Argument) or _is_costly(node):
-                        on_arguments.add(node)
-                    if any(wire.node in on_arguments for wire in node.inputs):
-                        on_arguments.add(node)
+            is_shared = not node.is_signal and node.source == Source.WEIGHTS
+            if is_shared and all(wire.node in self.nodes for wire in node.inputs):
+                self.nodes.add(node)
+                if (
+                    isinstance(node.op, Argument)
+                    or _is_costly(node)
+                    or any(x in worth_keeping for x, _ in node.inputs)
+                ):
+                    worth_keeping.add(node)
         # Small constants and broadcasts are better left to the step, where XLA folds or fuses them.
         needed = {wire for node in graph if node not in self.nodes for wire in node.inputs}
         for node in reversed(graph):
             used = any(Wire(node, output) in needed for output in range(len(node.types)))
-            if node in self.nodes and used and (node not in on_arguments or _only_grows(node)):
+            if node in self.nodes and used and (node not in worth_keeping or _only_grows(node)):
                 self.nodes.remove(node)
                 needed.update(node.inputs)
         self.kept = sorted(

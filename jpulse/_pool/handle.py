@@ -39,7 +39,7 @@ class Handle:
         phase = "open" if not ledger.ended[lane] else "draining" if ledger.draining[lane] else "drained"
         return (
             f"Handle(lane {lane}, {phase}, {ledger.written[lane][0]} frames written, "
-            f"{ledger.inputs[0].count[lane]} pulses waiting, {ledger.output.count[lane]} unread)"
+            f"{ledger.inputs[0].count[lane]} pulses waiting, {ledger.output.count[lane]} pulses unread)"
         )
 
     def __enter__(self) -> "Handle":

@@ -72,7 +72,9 @@ def attention(
     _check_tables(q, (left + right + 2) * block - 1, bias, position_queries, position_keys)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if isinstance(scale, jax.core.Tracer):
-        q, position_queries = (x if x is None else (x * scale).astype(x.dtype) for x in (q, position_queries))
+        q = (q * scale).astype(q.dtype)
+        if position_queries is not None:
+            position_queries = (position_queries * scale).astype(position_queries.dtype)
         scale = 1.0
     terms = {"bias": bias, "position_queries": position_queries, "position_keys": position_keys}
     given = {name: x for name, x in terms.items() if x is not None}

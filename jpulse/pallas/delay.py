@@ -1,8 +1,8 @@
 """The delay line on a ring of chunks: write this chunk's slot, and read windows of earlier frames.
 
-`ring` is `[lanes, slots, ...]`, a chunk in each slot, with time on its `axis`. The rows are `head`, the slot that the
-chunk takes, and the chunk. Window `i` has `frames` frames and begins `lags[i]` frames before the chunk. The
-ring has a slot to spare, so no window reads what `head` held.
+`ring` is `[lanes, slots, ...]`, a chunk in each slot, with time on the chunk's `axis`. The rows are `head`,
+the slot that the chunk takes, and the chunk. Window `i` has `frames` frames and begins `lags[i]` frames
+before the chunk. The ring has a slot to spare, so no window reads what `head` held.
 """
 
 import functools

@@ -59,6 +59,10 @@ def istft(x):
     return jax.scipy.signal.istft(spectrum * jnp.tanh(jnp.abs(spectrum)), nperseg=8, noverlap=6)[1]
 
 
+def cropped_istft(x):
+    return jax.scipy.signal.istft(jax.scipy.signal.stft(x, nperseg=16)[2] / 2, nperseg=16)[1][: len(x)]
+
+
 def conv2d(x, strides, padding, up=(1, 1), groups=1):
     kernel = weights(3, 3, x.shape[-1] // groups, 2)
     return lax.conv_general_dilated(x, kernel, strides, padding, up, None, ("NHWC", "HWIO", "NHWC"), groups)
@@ -192,6 +196,13 @@ KINDS = {
     "split": Kind(lambda x: jnp.split(x, [2])[1] + jnp.split(x, 3, 1)[0][:-2]),
     "less the first frames": Kind(lambda x: x / (3 + jnp.square(x[:3]).mean(0)[None]), 1, delay=2, least=3),
     "set the first": Kind(lambda x: x.at[0].set(2.0), delay=0),
+    "fade by update": Kind(
+        lambda x: x.at[:6, 0].multiply(jnp.linspace(0, 1, 6)).at[3:5].set(1.0), delay=0, least=6
+    ),
+    "roll and overwrite": Kind(lambda x: jnp.roll(x, 1, 0).at[0].set(0) + x, delay=0),
+    "roll and mask": Kind(
+        lambda x: jnp.where((jnp.arange(len(x)) > 1)[:, None], jnp.roll(x, 2, 0), 0), delay=0
+    ),
     "set the last": Kind(lambda x: x.at[-1, 1].set(2.0)),
     "add to the rest": Kind(lambda x: x.at[1:].add(-0.9 * x[:-1]), 1, delay=0),
     "update a stretch": Kind(lambda x: lax.dynamic_update_slice(jnp.zeros((len(x) + 5, 3)), x, (2, 0))),
@@ -201,28 +212,47 @@ KINDS = {
     "zero stuffing": Kind(lambda x: lax.pad(x, 0.0, ((0, 2, 2), (0, 0, 0))), delay=0),
     "interleave": Kind(lambda x: jnp.zeros((2 * len(x), 3)).at[::2].set(x).at[1::2].set(-x), delay=0),
     "interleave by stacking": Kind(lambda x: jnp.stack([x, -x], 1).reshape(-1, 3), delay=0),
-    "blocks and back": Kind(lambda x: jax.nn.softmax(conv(x, 3, "SAME").reshape(-1, 4, 3), 1).reshape(-1, 3), 4),
+    "blocks and back": Kind(
+        lambda x: jax.nn.softmax(conv(x, 3, "SAME").reshape(-1, 4, 3), 1).reshape(-1, 3), 4
+    ),
     "whole blocks only": Kind(lambda x: x[: len(x) // 4 * 4].reshape(-1, 12), 4),
     "down and up": Kind(lambda x: x + jnp.repeat(x[::4], 4, 0)[: len(x)], 4, delay=0),
     "down and up, uncropped": Kind(lambda x: x + jnp.repeat(x[::2], 2, 0)),
     "insists on a multiple": Kind(choosy, 2),
     "batch merged with time": Kind(
-        lambda x: jnp.where(x.reshape(-1, 3) > 0, x.reshape(-1, 3) @ weights(3, 3), 0).reshape(x.shape), 2, (2, 3), axis=1
+        lambda x: jnp.where(x.reshape(-1, 3) > 0, x.reshape(-1, 3) @ weights(3, 3), 0).reshape(x.shape),
+        2,
+        (2, 3),
+        axis=1,
     ),
     # Indices and spectra
     "frames": Kind(lambda x: framed(x, 7, 3, np), 3),
-    "frames by vmap": Kind(lambda x: jax.vmap(lambda i: lax.dynamic_slice(x, (2 * i,), (6,)))(jnp.arange(len(x) // 2 - 2)), 2, ()),
-    "clipped window": Kind(lambda x: x[jnp.clip(jnp.arange(len(x))[:, None] + jnp.arange(-2, 2), 0, len(x) - 1)], delay=1),
+    "frames by vmap": Kind(
+        lambda x: jax.vmap(lambda i: lax.dynamic_slice(x, (2 * i,), (6,)))(jnp.arange(len(x) // 2 - 2)), 2, ()
+    ),
+    "clipped window": Kind(
+        lambda x: x[jnp.clip(jnp.arange(len(x))[:, None] + jnp.arange(-2, 2), 0, len(x) - 1)], delay=1
+    ),
     "reflecting indices": Kind(lambda x: x[np.pad(np.arange(len(x)), 2, "reflect")], least=3),
     "filling take": Kind(lambda x: jnp.take(x, jnp.arange(len(x)) + 2, 0, fill_value=5.0)),
     "own row": Kind(lambda x: x[jnp.arange(len(x)), jnp.argmin(x, 1)], delay=0),
     "along an axis": Kind(lambda x: jnp.take_along_axis(x, jnp.argsort(x, 1), 1)[1:, np.array([2, 0])]),
-    "one hot by scatter": Kind(lambda x: jnp.zeros_like(x).at[jnp.arange(len(x)), x.argmax(1)].set(1.0), delay=0),
+    "one hot by scatter": Kind(
+        lambda x: jnp.zeros_like(x).at[jnp.arange(len(x)), x.argmax(1)].set(1.0), delay=0
+    ),
     "embedding": Kind(lambda x: jpulse.gather(weights(3, 8), x.argmax(1)), delay=0),
-    "framing by jpulse.gather": Kind(lambda x: jpulse.gather(pad(x, 0, 1), np.arange(len(x))[:, None] + np.arange(2))),
-    "stft": Kind(lambda x: jnp.fft.rfft(framed(jnp.pad(x, 4, "reflect"), 8, 2) * np.hanning(8).astype("f")), 2, ()),
+    "framing by jpulse.gather": Kind(
+        lambda x: jpulse.gather(pad(x, 0, 1), np.arange(len(x))[:, None] + np.arange(2))
+    ),
+    "stft": Kind(
+        lambda x: jnp.fft.rfft(framed(jnp.pad(x, 4, "reflect"), 8, 2) * np.hanning(8).astype("f")), 2, ()
+    ),
     "scipy stft": Kind(lambda x: jax.scipy.signal.stft(x, nperseg=8, noverlap=4)[2], 4, (2,), axis=1),
     "scipy istft": Kind(istft, 2, ()),
+    "cropped scipy istft": Kind(cropped_istft, 8, ()),
+    "centred stft and back": Kind(
+        lambda x: normalised_overlap_add(framed(pad(x, 3, 3, "reflect"), 6, 2))[3:-3], 4, (), 5
+    ),
     "overlap-add": Kind(lambda x: overlap_add(x, 2), 1, (5,), delay=0),
     "normalised overlap-add": Kind(normalised_overlap_add, 1, (6,)),
     # Recurrences and control flow
@@ -234,40 +264,74 @@ KINDS = {
     "scan over layers": Kind(layers, delay=2),
     "loop over layers": Kind(lambda x: lax.fori_loop(0, 3, lambda i, h: i + conv(h, 2, (1, 0)), x), delay=0),
     "map over frames": Kind(lambda x: lax.map(jnp.sort, x), delay=0),
-    "loop in each frame": Kind(jax.vmap(lambda v: lax.while_loop(lambda u: u @ u < 9, lambda u: 2 * u + 1, v))),
-    "cond on the first frame": Kind(lambda x: lax.cond(x[0, 0] > 0, lambda h: conv(h, 3, "SAME"), jnp.sin, x)),
+    "loop in each frame": Kind(
+        jax.vmap(lambda v: lax.while_loop(lambda u: u @ u < 9, lambda u: 2 * u + 1, v))
+    ),
+    "cond on the first frame": Kind(
+        lambda x: lax.cond(x[0, 0] > 0, lambda h: conv(h, 3, "SAME"), jnp.sin, x)
+    ),
     "running mean": Kind(lambda x: jnp.cumsum(x, 0) / np.arange(1, len(x) + 1, dtype="f")[:, None], delay=0),
     "moving sum": Kind(moving_sum, 1, delay=0),
-    "cumulative ops": Kind(lambda x: lax.cummax(x[1:], 0) + lax.cumlogsumexp(x[1:], 0) + jnp.cumprod(jnp.cos(x[1:]), 0)),
-    "linear recurrence": Kind(lambda x: jpulse.linear_recurrence(jax.nn.sigmoid(x[1:]), x[:-1], initial=2.0), 3),
+    "cumulative ops": Kind(
+        lambda x: lax.cummax(x[1:], 0) + lax.cumlogsumexp(x[1:], 0) + jnp.cumprod(jnp.cos(x[1:]), 0)
+    ),
+    "linear recurrence": Kind(
+        lambda x: jpulse.linear_recurrence(jax.nn.sigmoid(x[1:]), x[:-1], initial=2.0), 3
+    ),
     "complex recurrence": Kind(jax.vmap(lambda x: jpulse.linear_recurrence(0.5 + 0.5j, x)), 3, (2,), axis=1),
+    "waveshaper": Kind(lambda x: jnp.interp(x, jnp.linspace(-1, 1, 5), weights(5)) + jnp.sinc(x) + jnp.i0(x)),
     "remat": Kind(jax.checkpoint(lambda x: conv(jax.nn.gelu(x), 3, "SAME"))),
     "matrices": Kind(lambda x: jnp.linalg.cholesky(x @ x.mT + jnp.eye(2)[None]), 2, (2, 3)),
     # Positions
     "sinusoids": Kind(lambda x: conv(x, 3, "SAME") + jnp.sin(jnp.arange(len(x))[:, None] * weights(1, 3))),
     "numpy seconds": Kind(lambda x: x * jnp.cos((np.arange(len(x)) / 50).astype("f"))[:, None]),
-    "periodic": Kind(lambda x: x * (jnp.arange(len(x)) % 3)[:, None] * np.resize([1, -1, 2, 5, 0], len(x))[:, None]),
+    "periodic": Kind(
+        lambda x: x * (jnp.arange(len(x)) % 3)[:, None] * np.resize([1, -1, 2, 5, 0], len(x))[:, None]
+    ),
     "fade in": Kind(lambda x: x * jnp.minimum(jnp.arange(len(x)) / 9000, 1)[:, None]),
     "masked ends": Kind(lambda x: jnp.where((jnp.arange(len(x)) < len(x) - 2)[:, None], x, 0)),
     "position table": Kind(lambda x: x + jnp.asarray(weights(9, 3))[jnp.arange(len(x))]),
     "rotary": Kind(lambda x: jpulse.rotary(heads(conv(x, 3, "SAME"))), 3, (4,)),
     # Attention and other windowed products
-    "attention": Kind(lambda x: jpulse.attention(heads(x), heads(-x), heads(x), left=3), 5, (4,), 0, holds="attention"),
+    "attention": Kind(
+        lambda x: jpulse.attention(heads(x), heads(-x), heads(x), left=3), 5, (4,), 0, holds="attention"
+    ),
     "attention with tables": Kind(with_tables, 2, (4,), holds="attention"),
-    "mapped attention": Kind(jax.vmap(lambda x: jpulse.attention(*[heads(x)] * 3, left=0, right=2)), 1, (2, 4), 2, axis=1),
-    "band mask": Kind(lambda x: jax.nn.softmax(jnp.where(band(x, 5, 2), scores(x), -jnp.inf)) @ x, 1, delay=2, holds="attention"),
-    "wide numpy band": Kind(lambda x: jax.nn.softmax(jnp.where(band(x, 300, 0, np), scores(x), -1e30)) @ x, holds="attention"),
+    "mapped attention": Kind(
+        jax.vmap(lambda x: jpulse.attention(*[heads(x)] * 3, left=0, right=2)), 1, (2, 4), 2, axis=1
+    ),
+    "band mask": Kind(
+        lambda x: jax.nn.softmax(jnp.where(band(x, 5, 2), scores(x), -jnp.inf)) @ x,
+        1,
+        delay=2,
+        holds="attention",
+    ),
+    "wide numpy band": Kind(
+        lambda x: jax.nn.softmax(jnp.where(band(x, 300, 0, np), scores(x), -1e30)) @ x, holds="attention"
+    ),
     "chunk mask": Kind(lambda x: chunked(x, 4, 2), 4, delay=0, holds="attention"),
     "shifted chunk mask": Kind(lambda x: chunked(x, 4, 1, 1), 4, holds="windowed product"),
     "additive mask": Kind(multi_head, 2, (2, 4), 1, axis=1, holds="attention"),
     "alibi": Kind(alibi, 2, (4,), holds="attention"),
     "grouped jax.nn attention": Kind(
-        lambda x: jax.nn.dot_product_attention(heads(x, 4), heads(x, 4)[:, :2], heads(x, 4)[:, 2:], is_causal=True, local_window_size=6),
-        3, (8,), 0, holds="attention",
+        lambda x: jax.nn.dot_product_attention(
+            heads(x, 4), heads(x, 4)[:, :2], heads(x, 4)[:, 2:], is_causal=True, local_window_size=6
+        ),
+        3,
+        (8,),
+        0,
+        holds="attention",
     ),
-    "capped scores": Kind(lambda x: jax.nn.softmax(jnp.where(band(x, 3), jnp.tanh(scores(x)), -jnp.inf)) @ x, holds="windowed product"),
-    "attention without softmax": Kind(lambda x: (jax.nn.relu(scores(x)) * band(x, 2, 1)) @ x, 3, delay=1, holds="windowed product"),
+    "capped scores": Kind(
+        lambda x: jax.nn.softmax(jnp.where(band(x, 3), jnp.tanh(scores(x)), -jnp.inf)) @ x,
+        holds="windowed product",
+    ),
+    "attention without softmax": Kind(
+        lambda x: (jax.nn.relu(scores(x)) * band(x, 2, 1)) @ x, 3, delay=1, holds="windowed product"
+    ),
     "cross attention": Kind(cross, 2, holds="windowed product"),
-    "banded matrix": Kind(lambda x: (band(x, 2, 2, np) * 0.2).astype("f") @ x, delay=2, holds="windowed product"),
+    "banded matrix": Kind(
+        lambda x: (band(x, 2, 2, np) * 0.2).astype("f") @ x, delay=2, holds="windowed product"
+    ),
     "distances": Kind(lambda x: jnp.where(band(x, 2, 1), jnp.square(x[:, None] - x[None]).sum(2), 0).sum(0)),
-}  # fmt: skip
+}

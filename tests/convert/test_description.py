@@ -47,3 +47,10 @@ def test_names_stay_text_in_the_table_and_the_plot():
     axes = description.plot()
     axes.figure.canvas.draw()
     assert [bar.get_width() for bar in axes.patches] == [3, 2]
+
+
+def test_the_receptive_field_takes_in_whole_blocks_and_stays_finite_with_a_reflect_pad():
+    blocks = jpulse.pulsify(lambda x: x.reshape(-1, 4).sum(1).repeat(4), Pulse((8,)))
+    assert blocks.describe().receptive_field == 4
+    reflected = jpulse.pulsify(lambda x: conv(pad(x, 1, 1, "reflect"), 3, "VALID"), Pulse((2, 3)))
+    assert reflected.describe().receptive_field == 3

@@ -36,8 +36,9 @@ SINGULAR = {
     "custom backward": lambda x: reversed_gradient(x, 2.0),
 }
 CHOSEN = (
-    "same convs, rational resampling, max pool, reflect pad, odd reflect pad, one pad for a stack, scipy istft, "
-    "gru after a delay, cumulative ops, linear recurrence, attention with tables, alibi, capped scores, interleave"
+    "same convs, rational resampling, max pool, reflect pad, odd reflect pad, one pad for a stack, "
+    "centred stft and back, gru after a delay, cumulative ops, linear recurrence, attention with tables, "
+    "alibi, capped scores, interleave"
 )
 CASES = {name: kinds.Kind(fn) for name, fn in SINGULAR.items()} | {
     n: kinds.KINDS[n] for n in CHOSEN.split(", ")

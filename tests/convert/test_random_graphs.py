@@ -20,7 +20,7 @@ small, few, some = st.integers(0, 3), st.integers(1, 3), st.integers(1, 5)
 
 
 def layer(*arguments, rate=lambda *_: 1, grain=lambda *_: 1):
-    """Registers a function of [time, 2]. Its input's pulse must be a multiple of `grain`, and of its stride."""
+    """Registers a function of [time, 2], whose input's pulse must fit `grain` and its stride."""
 
     def register(function):
         LAYERS[function.__name__] = function, rate, grain, arguments

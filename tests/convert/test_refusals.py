@@ -76,17 +76,25 @@ REFUSED = {
     "greatest length": (limited, "too long"),
     "sliced table": (lambda x: x + jnp.asarray(weights(9000, 3))[: len(x)], "jnp.arange"),
     "data-dependent index": (lambda x: x[x.argmax(1)], "depends on the data"),
-    "noise": (lambda x: x + jax.random.normal(jax.random.key(0), x.shape), "custom_stream"),
+    "noise": (lambda x: x + jax.random.normal(jax.random.key(0), x.shape), "noise as a streamed argument"),
+    "callback": (lambda x: jax.pure_callback(np.sin, x, x), "custom_stream"),
+    "roll, half hidden": (lambda x: jnp.roll(x, 2, 0).at[0].set(0), "last frames"),
     "no time axis": (lambda x: x[:2], "no time axis"),
     "scores": (scores, "two time axes"),
     "full attention": (lambda x: jax.nn.softmax(scores(x)) @ x, "every later frame"),
-    "causal attention": (lambda x: jax.nn.softmax(scores(x), where=np.tri(len(x), dtype=bool)) @ x, "earlier frame|no band"),
+    "causal attention": (
+        lambda x: jax.nn.softmax(scores(x), where=np.tri(len(x), dtype=bool)) @ x,
+        "earlier frame|no band",
+    ),
     "weak mask": (lambda x: jax.nn.softmax(jnp.where(band(x, 2), scores(x), -10.0)) @ x, "every later frame"),
-    "attention sink": (lambda x: jax.nn.softmax(scores(x), where=band(x, 2) | (grid(x)[1] == 0)) @ x, "band|earlier"),
+    "attention sink": (
+        lambda x: jax.nn.softmax(scores(x), where=band(x, 2) | (grid(x)[1] == 0)) @ x,
+        "band|earlier",
+    ),
     "chunks from the end": (end_aligned_chunks, "multiple=4"),
     "late mask": (late_mask, "50000"),
     "empty first row": (past_only, "-inf"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -41,7 +41,7 @@ class Convolution(Sliding):
 
 
 def phases(kernel: jax.Array, shape: Sequence[int], up: int) -> jax.Array:
-    """`[taps, in, out]` as `[steps, in, up, out]`: the taps that meet a frame, for each phase of the output."""
+    """`[taps, in, out]` as `[steps, in, up, out]`: the taps that meet a frame, by phase of the output."""
     steps, (size, inputs, outputs) = shape[0], kernel.shape
     padded = jnp.pad(kernel, ((steps * up - size, 0), (0, 0), (0, 0)))
     return padded.reshape(steps, up, inputs, outputs)[:, ::-1].transpose(0, 2, 1, 3)

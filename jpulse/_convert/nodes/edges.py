@@ -72,7 +72,7 @@ class Prefix(Op):
     def step(self, node: Node, step: "Step", windows: Sequence[jax.Array], state: Any) -> Any:
         (x, fill), (chunk,), plan = node.inputs, windows, step.plan
         if state:
-            state = [First(self._missed(node, plan)).latch(x, step, chunk, state[0])]
+            state = [First(self._missed(node, plan)).latch(x, step, chunk, state[0], plan.delay(x))]
         if self._missed(node, plan) < 0:
             index = step.index(-plan.schedules[node].delay, plan.pulse(node), plan.pulse(node))
             chunk = keep(index >= self.frames, chunk, _pick(step.fixed(fill), index, x.axis), x.axis)

@@ -62,19 +62,19 @@ class First(Op):
         """What `latch` needs."""
         pulse, delay = plan.pulse(wire.node), plan.delay(wire)
         ready = max(plan.schedules[wire.node].ready, (self.frames - 1 + delay) // pulse)
-        return Schedule(0, [Read(wire, -delay, pulse)], ready, [wire.type.of(self.frames)], remembers=True)
+        return Schedule(0, [Read(wire, -delay, pulse)], ready, [wire.type.of(self.frames)])
 
-    def latch(self, wire: Wire, step: "Step", chunk: jax.Array, held: jax.Array) -> jax.Array:
-        """The frames so far, from this step's chunk and those held."""
+    def latch(self, wire: Wire, step: "Step", chunk: jax.Array, held: jax.Array, delay: int) -> jax.Array:
+        """The frames so far, from those held and this step's chunk, which was read at `delay`."""
         axis, pulse, lead = wire.axis, chunk.shape[wire.axis], step.plan.lead(wire)
-        place = jnp.arange(self.frames, dtype=jnp.int32) - step.index(-step.plan.delay(wire), 1, pulse)
+        place = jnp.arange(self.frames, dtype=jnp.int32) - step.index(-delay, 1, pulse)
         held = keep((place >= 0) & (place < pulse), jnp.take(chunk, place, axis, mode="clip"), held, axis)
         if lead:
             held = keep(jnp.arange(self.frames) >= lead, held, step.early(Read(wire, 0, self.frames)), axis)
         return held
 
     def step(self, node: Node, step: "Step", windows: Sequence[jax.Array], state: Any) -> Any:
-        held = self.latch(node.inputs[0], step, windows[0], state[0])
+        held = self.latch(node.inputs[0], step, windows[0], state[0], step.plan.delay(node.inputs[0]))
         return [held], [held]
 
 

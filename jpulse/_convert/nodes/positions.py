@@ -73,7 +73,7 @@ class Periodic(Op):
         rows: Any = (span.start + np.arange(span.frames)) % period
         if span.pulse % period:
             rows = (rows.astype(np.int32) + _clock.modulo(step.clock, period, span.pulse)) % period
-            frames = jnp.take(self.table.array, rows, kind.axis, mode="clip")
+            frames: Any = jnp.take(self.table.array, rows, kind.axis, mode="clip")
         else:
             frames = np.take(self.table.array, rows, kind.axis)
         return [jnp.broadcast_to(frames, kind.of(span.frames).shape)]

@@ -65,7 +65,7 @@ class Recurrence(Op):
             if not (frames := step.plan.lead_of(node)):
                 return fixed[:count], fixed[count:], ()
             leads = [step.early(Read(wire, 0, frames)) for wire in node.signals]
-            valid = jnp.full(frames, step.is_ready(node))
+            valid = step.valid_in_lead(node, frames)
             return fixed[:count], *self._guarded(node, fixed[:count], fixed[count:], leads, valid)
 
         return step.once((node, "beginning"), compute)

@@ -36,7 +36,7 @@ class Window(Op):
         raise NotImplementedError
 
     def fill(self) -> Any:
-        """What lies outside the signal. Always masking it keeps stray NaN out of a library's fast algorithm."""
+        """What lies outside the signal. Masking it keeps stray NaN out of a library's fast algorithm."""
         return 0
 
     def length(self, given: Length) -> Length | None:

@@ -4,7 +4,7 @@ from jpulse._convert.lowering import Rule
 from jpulse._convert.nodes.recurrences import CUMULATIVE
 from jpulse._convert.operations import CUSTOM_DERIVATIVES
 from jpulse._convert.rules import bands, control, edges, gather, marks, positions, reshape, scatter, windows
-from jpulse._convert.rules.framewise import empty, framewise
+from jpulse._convert.rules.framewise import empty, framewise, select
 from jpulse._convert.values import Equation
 
 _RULES: dict[str, Rule] = {
@@ -27,6 +27,7 @@ _RULES: dict[str, Rule] = {
     "cond": control.cond,
     **dict.fromkeys(CUSTOM_DERIVATIVES, control.custom_derivative),
     "jpulse_marked": marks.marked,
+    "select_n": select,
     "iota": positions.iota,
 }
 

@@ -42,7 +42,7 @@ def eliminate(lowering: Lowering, equation: Equation) -> list[Wire]:
     square = squares[0]
     if equation.name == "dot_general":
         product = Product(equation, equation.inputs.index(square))
-        summed = product.contracted
+        summed: Sequence[int] = product.contracted
     else:
         summed = equation.params["axes"] if equation.name in REDUCTIONS else ()
     keys = [axis for axis in square.axes if axis in summed]

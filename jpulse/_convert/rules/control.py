@@ -15,7 +15,7 @@ from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.fixed import Apply, Constant
 from jpulse._convert.nodes.framewise import Framewise
 from jpulse._convert.nodes.recurrences import Cumulative, Scan
-from jpulse._convert.operations import program, scan_counts
+from jpulse._convert.operations import bodies, program, scan_counts
 from jpulse._convert.refusal import Refusal, defining_file, is_jax, needs_whole_signal
 from jpulse._convert.rules.framewise import each_frame
 from jpulse._convert.values import Equation, Value
@@ -54,11 +54,11 @@ def _as_one_framewise(lowering: Lowering, equation: Equation, results: Sequence[
 
 
 def custom_derivative(lowering: Lowering, equation: Equation) -> Results:
-    results = lowering.call(equation.each("call_jaxpr"), equation.inputs, equation.site)
+    results = lowering.call(jaxprs := bodies(equation.eqns), equation.inputs, equation.site)
     if kept := _as_one_framewise(lowering, equation, results):
         return [wire if out.axes else result for out, wire, result in zip(equation.outputs, kept, results)]
     # JAX's own rules are the derivatives of their bodies. Another's may be anything.
-    if is_jax(defining_file(equation.params["call_jaxpr"])):
+    if equation.name == "call_hi_primitive" or is_jax(defining_file(jaxprs[0])):
         return results
     return [_without_derivative(lowering, x) for x in results]
 
@@ -84,8 +84,8 @@ def _no_derivative(x: jax.Array, shape: Any) -> jax.Array:
 @_no_derivative.defjvp
 def _(shape: Any, primals: Any, tangents: Any) -> Any:
     raise NotImplementedError(
-        "This stream has a custom_jvp or custom_vjp function in it that works along time, and its rule cannot "
-        "be applied chunk by chunk. Keep custom derivatives to functions that treat each frame by itself."
+        "This stream has a custom_jvp or custom_vjp function in it that works along time, and its rule "
+        "cannot be applied chunk by chunk. Keep custom derivatives to functions of one frame at a time."
     )
 
 

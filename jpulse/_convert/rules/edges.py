@@ -16,12 +16,14 @@ from jpulse._convert.refusal import Refusal, needs_whole_signal, varies
 from jpulse._convert.rules.framewise import each_frame, only_frame
 from jpulse._convert.values import Equation, Value, constant
 
+_MOST_REPEATS = 2**20
+
 
 def require_signal(x: Value) -> None:
     """Refuses a value of fixed size where the result's size follows the signal's."""
     if not x.axes:
         raise Refusal(
-            f"it takes more of an array of shape {x.shape} as the signal grows, and a stream has no greatest length",
+            f"it takes ever more of an array of shape {x.shape}, and a stream has no greatest length",
             "index a table of positions with jnp.arange(length), which stops at its last row",
             provisional=True,
         )
@@ -54,7 +56,7 @@ def static_slice(lowering: Lowering, equation: Equation) -> list[Wire]:
         stops = starts[:, axis] + np.maximum(np.array(out.sizes(axis)) - 1, 0) * stride + 1
         wire = lowering.cut(wire, starts[:, axis].tolist(), np.minimum(stops, limits[:, axis]).tolist())
         return [wire if stride == 1 else lowering.take(wire, axis, range(0, wire.type.shape[axis], stride))]
-    wire = lowering.shift(lowering.stream(wire), constant(starts[:, axis], "where the slice starts"))
+    wire = lowering.shift(lowering.stream(wire), constant(starts[:, axis].tolist(), "where the slice starts"))
     return [lowering.signal(Resample(stride=stride), [wire], out.type(), out.sizes(axis))]
 
 
@@ -139,9 +141,9 @@ def pad(lowering: Lowering, equation: Equation) -> list[Wire]:
             raise Refusal("the value between frames is not a constant", "pad with zeros, then add the value")
         spread = Resample(up=between + 1, before=before, value=Same(fill))
         return [lowering.signal(spread, [lowering.stream(wire)], out.type(), sizes)]
-    fill = lowering.reshape(lowering.wire(value), (1,) * len(x.shape)) if fill is None else fill
-    wire = lowering.prefix(wire, before, fill) if before > 0 else lowering.shift(wire, -before)
-    return [lowering.resize(wire, sizes, fill)]
+    frame = lowering.reshape(lowering.wire(value), (1,) * len(x.shape)) if fill is None else fill
+    wire = lowering.prefix(wire, before, frame) if before > 0 else lowering.shift(wire, -before)
+    return [lowering.resize(wire, sizes, frame)]
 
 
 def _pad(x: Any, value: Any, shape: Any, config: Any) -> Any:
@@ -180,13 +182,13 @@ def _filling(lowering: Lowering, piece: Value) -> Any:
     if (scalar := concrete.scalar(piece)) is not None:
         return scalar
     wire = lowering.wire(piece)
-    if piece.axes and (wire := only_frame(lowering, wire)) is None:  # type: ignore[assignment]
-        raise needs_whole_signal("it puts one signal after another", "join them along another axis")
-    return wire
+    if frames := only_frame(lowering, wire) if piece.axes else wire:
+        return frames
+    raise needs_whole_signal("it puts one signal after another", "join them along another axis")
 
 
 def _repeated_frames(piece: Value, main: Value) -> tuple[int, ...] | None:
-    """If a piece only repeats frames from the end of `main`, as edge and reflect pads do: how far back each is."""
+    """How far back from the end of `main` lies each frame that a piece repeats, as in a reflect pad."""
     source, nearest = piece, None
     while source is not main and (equation := source.made_by(*concrete.MOVES)):
         source, nearest = equation.inputs[0], equation.name
@@ -198,7 +200,7 @@ def _repeated_frames(piece: Value, main: Value) -> tuple[int, ...] | None:
             return None
         frame = replaced(shape, main.axis, 1)
         entries = np.arange(np.prod(frame)).reshape(frame)
-        distances = np.arange(shape[main.axis], 0, -1, np.int32).reshape(
+        distances = np.arange(shape[main.axis], 0, -1, dtype=np.int32).reshape(
             replaced((1,) * len(shape), main.axis, -1)
         )
         moved = [
@@ -212,6 +214,3 @@ def _repeated_frames(piece: Value, main: Value) -> tuple[int, ...] | None:
             return None
         found = max(found, back, key=len)
     return found
-
-
-_MOST_REPEATS = 2**20

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jpulse._convert import concrete
 from jpulse._convert.build import TIME, replaced, shape_of
 from jpulse._convert.graph import Type, Wire, upstream
 from jpulse._convert.lowering import Lowering
@@ -51,7 +52,7 @@ _MIXED_AXES: dict[str, Callable[[dict[str, Any], int], Iterable[int]]] = {
 
 _REPAIRS = {
     "rev": "leave time running forwards",
-    "fft": "cut the signal into frames first, and transform each",
+    "fft": "cut the signal into frames first and transform each, or filter with jnp.convolve",
 }
 
 
@@ -60,12 +61,26 @@ def framewise(lowering: Lowering, equation: Equation) -> list[Wire]:
     for x in equation.inputs:
         lowering.wire(x, folded=True)
     if equation.name not in _MIXED_AXES:
+        if equation.name.startswith("random_"):
+            repair = "turn dropout off, or pass the noise as a streamed argument"
+            raise Refusal("it draws random numbers for the whole signal at once", repair)
         raise no_rule("on a signal it")
     signals = [x for x in equation.inputs if x.axes]
     if any(x.axis in _MIXED_AXES[equation.name](equation.params, len(x.shape)) for x in signals):
         repair = _REPAIRS.get(equation.name, "apply it along another axis, or to frames cut from the signal")
         raise needs_whole_signal("it works along the whole time axis", repair)
     return each_frame(lowering, equation)
+
+
+def select(lowering: Lowering, equation: Equation) -> list[Wire]:
+    """A known mask can hide frames that were rolled in from the end."""
+    (wire,), (which, *cases) = framewise(lowering, equation), equation.inputs
+    if (frames := wire.node.unknowable) and which.known and which.axes and which.fold == 1:
+        picks = [np.moveaxis(array, which.axis, 0)[:frames] for _, array in concrete.samples(which)]
+        counts = [lowering.wire(x).node.unknowable for x in cases]
+        if not any((pick[:count] == case).any() for pick in picks for case, count in enumerate(counts)):
+            wire.node.unknowable = 0
+    return [wire]
 
 
 def empty(lowering: Lowering, equation: Equation) -> list[Wire]:
@@ -125,7 +140,7 @@ def _refolded(lowering: Lowering, value: Value, wire: Wire, fold: int) -> Wire:
 def _across_folds(
     inner: Operation, inputs: Sequence[Value], outputs: Sequence[Value], fold: int
 ) -> Operation:
-    """Merges each operand's fold with its time axis, as the equation has them, and keeps the signals it gives."""
+    """Merges each operand's fold with its time axis, as the equation has them, and keeps the signals."""
     merged = [replaced(x.shape, x.axis, -1) if x.axes else None for x in inputs]
     types = [x.type() if x.axes else None for x in outputs]
 

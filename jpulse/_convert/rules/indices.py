@@ -39,7 +39,8 @@ class TimeIndices:
                 column -= source.shape[-1]
         if not source.known:
             raise Refusal(
-                "where it lies in time depends on the data", "use indices that are fixed while tracing"
+                "where it lies in time depends on the data, or on a loop",
+                "use plain arithmetic on jnp.arange, or jax.image.resize to interpolate",
             )
         self.places = {
             trace: array[..., column].astype(np.int64) for trace, array in concrete.samples(source)

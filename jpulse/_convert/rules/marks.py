@@ -14,6 +14,7 @@ from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.attention import Attention
 from jpulse._convert.nodes.positions import Rotary
 from jpulse._convert.nodes.recurrences import LinearRecurrence, UserRule
+from jpulse._convert.operations import shapes
 from jpulse._convert.refusal import Refusal
 from jpulse._convert.rules.framewise import each_frame
 from jpulse._convert.tracing import structure
@@ -26,9 +27,11 @@ from jpulse._signal.rotary import Rotate
 
 
 def marked(lowering: Lowering, equation: Equation) -> Sequence[Wire | Value]:
-    inputs, (out,), function, in_axes = equation.inputs, equation.outputs, equation.params["function"], ()
-    while isinstance(function, _marks.Mapped):
-        function, in_axes = function.function, (*in_axes, function.in_axes)  # type: ignore[assignment]
+    inputs, (out,), (function, in_axes) = (
+        equation.inputs,
+        equation.outputs,
+        _unmapped(equation.params["function"]),
+    )
     if isinstance(function, Custom):
         return _custom(lowering, equation, function, in_axes)
     constant(equation.each("function"), "one of its settings")
@@ -52,6 +55,14 @@ def marked(lowering: Lowering, equation: Equation) -> Sequence[Wire | Value]:
     return [_signal(lowering, equation, ops[type(function)](function))]
 
 
+def _unmapped(function: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A marked function, and the `in_axes` of each `vmap` around it, outermost first."""
+    if not isinstance(function, _marks.Mapped):
+        return function, ()
+    inner, in_axes = _unmapped(function.function)
+    return inner, (function.in_axes, *in_axes)
+
+
 def _signal(lowering: Lowering, equation: Equation, op: Op) -> Wire:
     (out,), wires = equation.outputs, [lowering.stream(lowering.wire(x)) for x in equation.inputs]
     return lowering.signal(op, wires, out.type(), out.sizes(out.axis))
@@ -62,8 +73,7 @@ def _mapped(function: Any, in_axes: Sequence[Any]) -> Any:
 
 
 def _inlined(lowering: Lowering, equation: Equation, function: Any) -> list[Value]:
-    types = lambda eqn: [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
-    jaxprs = [jax.make_jaxpr(function)(*types(eqn)) for eqn in equation.eqns]
+    jaxprs = [jax.make_jaxpr(function)(*shapes(eqn.invars)) for eqn in equation.eqns]
     constant([structure(jaxpr) for jaxpr in jaxprs], "what it does")
     return lowering.call(jaxprs, equation.inputs, equation.site)
 
@@ -79,10 +89,9 @@ def _custom(lowering: Lowering, equation: Equation, rule: Custom, in_axes: Seque
             f"its rule is for time on axis {rule.axis} of its first argument and result, and nowhere else",
             "give custom_stream the right `axis`, and stack several signals into one",
         )
-    layouts = []
-    for function in equation.each("function"):
-        layouts.append(functools.reduce(lambda f, _: f.function, in_axes, function).layout)
-    constant(layouts, "one of its arguments")
+    constant(
+        [_unmapped(function)[0].layout for function in equation.each("function")], "one of its arguments"
+    )
     growth = lambda sizes: (
         (sizes[-1] - sizes[0]) * lowering.pulse / (lowering.lengths[-1] - lowering.lengths[0])
     )

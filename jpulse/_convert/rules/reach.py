@@ -160,7 +160,7 @@ def band_of(value: Value, roles: Roles, neutral: Any) -> Band:
         x and x.bounds and (x.is_masked if neutral == -np.inf else x.value == neutral and not x.rough)
     )
     past, future = far(value, roles)
-    repair = "mask it to a bounded window, or use jpulse.attention"
+    repair = "mask it to a bounded window, or use jpulse.attention, or jnp.cumsum for a running sum"
     for side, which in ((future, "later"), (past, "earlier")):
         if not is_neutral(side):
             raise Refusal(f"each frame meets every {which} frame, however distant", repair, provisional=True)
@@ -171,12 +171,12 @@ def band_of(value: Value, roles: Roles, neutral: Any) -> Band:
         for t in past.bounds
         if t in future.bounds
     }
-    if past.soft or future.soft:
-        if past.partial or future.partial or any((rows[:, 0] >= rows[:, 1]).any() for rows in edges.values()):
-            raise Refusal(
-                "a frame may see no key at all, and a finite mask then spreads its weight over the whole signal",
-                "mask with -inf, or let each frame see itself",
-            )
+    may_be_blind = past.partial or future.partial or any((x[:, 0] >= x[:, 1]).any() for x in edges.values())
+    if (past.soft or future.soft) and may_be_blind:
+        raise Refusal(
+            "a frame may see no key at all, and a finite mask then spreads its weight over the whole signal",
+            "mask with -inf, or let each frame see itself",
+        )
     trace, longest = next(iter(edges.items()))
     inside = np.flatnonzero(
         (longest[:, 0] > 0) & (longest[:, 0] < longest[:, 1]) & (longest[:, 1] < sizes[trace])

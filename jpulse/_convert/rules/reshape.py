@@ -4,13 +4,15 @@ import math
 from fractions import Fraction
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jpulse._convert.build import TIME, replaced, shape_of
-from jpulse._convert.graph import Wire
+from jpulse._convert.graph import Op, Wire
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.edges import Resize
+from jpulse._convert.nodes.framewise import Framewise
 from jpulse._convert.nodes.windows import Regroup
 from jpulse._convert.refusal import Refusal, varies
 from jpulse._convert.values import Equation, Value
@@ -52,7 +54,7 @@ def _skewed(lowering: Lowering, cropping: Equation, out: Value) -> Wire:
     (flat,), (cropped,) = cropping.inputs, cropping.outputs
     rows, axis = flat.fold, flat.axis
     wire = lowering.wire(flat, folded=True)
-    padded = wire.node.inputs[0] if isinstance(wire.node.op, Regroup) or wire.node.signals else wire
+    padded = next(iter(wire.node.signals), wire)
     sizes, op = out.sizes(axis + 1) if out.axes == (axis + 1,) else [], padded.node.op
     lags = {had - size for had, size in zip(lowering.sizes(wire), sizes)}
     fits = (
@@ -60,8 +62,7 @@ def _skewed(lowering: Lowering, cropping: Equation, out: Value) -> Wire:
         and out.shape == (*cropped.shape[:axis], rows, sizes[-1], *cropped.shape[axis + 1 :])
         and replaced(cropped.shape, axis, 0) == replaced(flat.shape, axis, 0)
         and not np.any(cropping.each("start_indices"))
-        and wire.node.op.label in ("reshape", "alignment")
-        and getattr(getattr(wire.node.op, "operation", None), "name", "reshape") == "reshape"
+        and _only_reshapes(wire.node.op)
     )
     if not fits or not isinstance(op, Resize) or op.value is None:
         raise Refusal(
@@ -77,6 +78,12 @@ def _skewed(lowering: Lowering, cropping: Equation, out: Value) -> Wire:
         late = lowering.prefix(lowering.take(data, axis, [row]), row * lag, op.value.array)
         shifted.append(lowering.resize(late, sizes, op.value.array))
     return lowering.each_frame(_concatenate, shifted, shape_of(data), axis)
+
+
+def _only_reshapes(op: Op) -> bool:
+    return isinstance(op, Regroup) or (
+        isinstance(op, Framewise) and op.operation.name == "reshape" and op.operation.key[0] is jnp.reshape
+    )
 
 
 def _concatenate(*operands: Any) -> Any:

@@ -13,6 +13,7 @@ from jpulse._convert.graph import Same, Wire
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.recurrences import identity
 from jpulse._convert.nodes.windows import Scatter
+from jpulse._convert.operations import Operation, operation
 from jpulse._convert.refusal import Refusal, needs_whole_signal, varies
 from jpulse._convert.rules.edges import from_start, join, known_starts, lowering_of
 from jpulse._convert.rules.framewise import each_frame
@@ -53,6 +54,8 @@ def _in_stretch(
     wire, sizes, ends = lowering.wire(x), x.sizes(x.axis), np.add(starts, extents).tolist()
     cut = lambda starts, ends: lowering.value(lowering.cut(wire, starts, ends))
     stretch = Value([replaced(shape, x.axis, n) for shape, n in zip(x.shapes, extents)], x.dtype)
+    if whole and not whole.axes and not stretch.axes and np.prod(whole.shape) == np.prod(stretch.shape):
+        whole = lowering.value(lowering.reshape(lowering.wire(whole), stretch.shape))
     if whole is None or whole.shapes != stretch.shapes:
         changed = Equation(equation.eqns, equation.inputs, equation.site, [stretch])
         whole = lowering.value(lowering_of(lowering, changed, [cut(starts, ends), *rest])[0])
@@ -90,12 +93,52 @@ def scatter(lowering: Lowering, equation: Equation) -> list[Wire]:
     replaces = (
         equation.name == "scatter" and equation.params["update_jaxpr"] is None and indices.shape == (1,)
     )
+    if len({*np.add(ends, extents)}) == 1 and not update.axes and (starts[0] or not replaces):
+        return [_near_start(lowering, equation, ends[0] + extents[0], time.from_zero([0] * len(sizes)))]
     extents, rest = (np.add(ends, extents) - starts).tolist(), [time.from_zero(starts), update]
     return [_in_stretch(lowering, equation, starts, extents, rest, update if replaces else None)]
 
 
+def _near_start(lowering: Lowering, equation: Equation, frames: int, indices: Value) -> Wire:
+    """An update of the first frames, made as they pass rather than once all have come."""
+    x = equation.inputs[0]
+    shape, sizes = replaced(x.shape, x.axis, TIME), x.sizes(x.axis)
+
+    def placed(updates: Wire, neutral: np.ndarray) -> Wire:
+        operands = [lowering.constant(neutral), lowering.wire(indices), updates]
+        bind = operation(equation.eqns)
+        head = lowering.each_frame(_onto_neutral, operands, replaced(shape, x.axis, frames), bind)
+        rest = lowering.broadcast(operands[0], shape, [size - frames for size in sizes])
+        return lowering.prefix(rest, frames, head)
+
+    wire = lowering.resize(lowering.wire(x), sizes, least=frames)
+    return _combined(lowering, equation, wire, placed)
+
+
+def _onto_neutral(neutral: Any, indices: Any, updates: Any, shape: Any, scatter: Operation) -> Any:
+    return scatter.function(0, jnp.broadcast_to(neutral, shape), indices, updates)[0]
+
+
+def _combined(
+    lowering: Lowering, equation: Equation, x: Wire, placed: Callable[[Wire, np.ndarray], Wire]
+) -> Wire:
+    """The scatter's result, given how to place updates in a signal that is otherwise neutral."""
+    updates, combine = lowering.wire(equation.inputs[2]), COMBINERS[equation.name]
+    if combine is None and equation.params["update_jaxpr"] is not None:
+        raise Refusal(
+            "`.at[].apply` along time has no streaming rule", "compute the new values, and use .set"
+        )
+    operands = [x, placed(updates, identity(equation.name, x.type.dtype))]
+    if combine is not None:
+        return lowering.each_frame(_combine, operands, shape_of(x), combine)
+    everywhere = lowering.broadcast(
+        lowering.constant(np.ones((), bool)), shape_of(updates), lowering.sizes(updates)
+    )
+    return lowering.each_frame(_overwrite, [*operands, placed(everywhere, np.zeros((), bool))], shape_of(x))
+
+
 def _along_time(lowering: Lowering, equation: Equation, time: TimeIndices, extents: Sequence[int]) -> Wire:
-    (x, _, update), (out,), combine = equation.inputs, equation.outputs, COMBINERS[equation.name]
+    (x, _, _), (out,), combine = equation.inputs, equation.outputs, COMBINERS[equation.name]
     stairs, sizes = time.stairs(), x.sizes(x.axis)
     drops = equation.params["mode"] != lax.GatherScatterMode.CLIP and extents[0] == 1
     for trace in time.places:
@@ -111,24 +154,13 @@ def _along_time(lowering: Lowering, equation: Equation, time: TimeIndices, exten
             raise Refusal(
                 "it sets one frame several times, in no defined order", "use .add, or distinct indices"
             )
-    if combine is None and equation.params["update_jaxpr"] is not None:
-        raise Refusal(
-            "`.at[].apply` along time has no streaming rule", "compute the new values, and use .set"
-        )
     rebound = time.rebound(equation)
 
     def placed(wire: Wire, neutral: np.ndarray) -> Wire:
         op = Scatter(Same(stairs.rows), int(stairs.step[0]), extents[0], rebound, Same(neutral))
         return lowering.signal(op, [lowering.stream(wire)], out.type()._replace(dtype=neutral.dtype), sizes)
 
-    updates, shape = lowering.wire(update), replaced(out.shape, out.axis, TIME)
-    operands = [lowering.wire(x), placed(updates, identity(equation.name, out.dtype))]
-    if combine is not None:
-        return lowering.each_frame(_combine, operands, shape, combine)
-    everywhere = lowering.broadcast(
-        lowering.constant(np.ones((), bool)), shape_of(updates), lowering.sizes(updates)
-    )
-    return lowering.each_frame(_overwrite, [*operands, placed(everywhere, np.zeros((), bool))], shape)
+    return _combined(lowering, equation, lowering.wire(x), placed)
 
 
 def _rows_overlap(rows: np.ndarray, extent: int) -> bool:

@@ -36,7 +36,7 @@ def _require(condition: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Labelled:
-    """A value on the way to the weights. Each axis that is not of size 1 is labelled with the one it becomes."""
+    """A value on the way to the weights. Each axis longer than 1 is labelled with the one it becomes."""
 
     value: Value
     labels: tuple[int | None, ...]

@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jpulse.models.nemotron._params import Weights
 
 
-def linear(layer: Weights, x: jax.Array, out_dtype: type | None = None) -> jax.Array:
+def linear(layer: Weights, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
     weight = layer["weight"]
     return _add_bias(layer, jnp.matmul(x.astype(weight.dtype), weight, preferred_element_type=out_dtype))
 
