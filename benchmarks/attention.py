@@ -18,6 +18,8 @@ from benchmarks import common
 
 LAYERS = 24
 LAUNCH_US = 5
+# Operands are cut from a prime number of random values, which compiles far faster than a generator.
+NOISE = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,17 +61,20 @@ def nemotron(lanes, seats, pulse):
 
 SHAPES = [
     *(table_a(*sizes) for sizes in ((256, 256, 128), (1024, 1024, 128), (512, 256, 128), (256, 256, 256))),
-    *(mimi(lanes, seats, "float32") for lanes, seats in ((1, 1), (256, 256), (512, 256))),
-    *(mimi(lanes, lanes, "bfloat16") for lanes in (256, 1024)),
-    *(nemotron(256, 256, pulse) for pulse in (1, 2, 7, 14)),
-    *(nemotron(lanes, seats, 2) for lanes, seats in ((1, 1), (1024, 1024), (512, 256))),
+    *(mimi(256, 256, dtype) for dtype in ("float32", "bfloat16")),
+    *(nemotron(256, 256, pulse) for pulse in (2, 14)),
+]
+# Tuning XLA's peers takes most of the run, so these get them only with --all-peers.
+WIDER = [
+    mimi(1024, 1024, "bfloat16"),
+    mimi(512, 256, "float32"),
+    *(nemotron(*sizes) for sizes in ((1024, 1024, 2), (512, 256, 2), (256, 256, 1), (256, 256, 7))),
     Shape("grouped heads", 256, 256, 255, 4, heads=32, dtype="float16"),
     Shape("heads of 40", 3000, 3000, 99, 3, dim=40),
     Shape("heads of 80", 256, 256, 199, 5, dim=80),
     Shape("heads of 96", 256, 256, 127, 8, dim=96, dtype="float32"),
     Shape("window 1,024", 256, 256, 1023, 1, dim=64),
     Shape("window 4,096", 64, 64, 4095, 4, dim=64),
-    Shape("window 4,096", 3, 3, 4095, 4, dim=64),
 ]
 QUICK = [
     Shape("quick", 4, 2, 6, 2, block=2, heads=2, kv_heads=2, dim=8, dtype="float32", positions=True),
@@ -91,126 +96,124 @@ class Jpulse:
         return x
 
     def start(self, keys, values, steps):
-        def lane(keys, values, steps):
-            state = self.op.init(self.frames, self.frames)
-            state = state._replace(clock=state.clock.at[0].set(steps.astype(jnp.uint32)))
-            pulses = [x.reshape(-1, *self.frames.shape) for x in (keys, values)]
-            return jax.lax.scan(lambda state, x: (self.op.step(state, x[0], *x)[0], None), state, pulses)[0]
-
-        return tuple(jax.vmap(lane)(keys, values, steps))
+        turned = peers.turned(jnp.stack([keys, values], axis=-2), steps * self.shape.pulse)
+        return jnp.moveaxis(turned, 1, 3), jnp.stack([steps, 0 * steps], axis=1).astype(jnp.uint32)
 
     def step(self, state, seats, q, k, v, asking, position_keys):
         empty = lambda: self.op.init(self.frames, self.frames)
 
         def step(state, q, k, v, asking, position_keys):
-            (buffers, clock), kept = state, []
+            (buffers, clock), kept, results = state, [], [q]
             for buffer, table in zip(buffers, position_keys):
                 layer = empty()._replace(buffer=buffer, clock=clock)
-                layer, q = self.op.step(layer, q, k, v, position_queries=asking, position_keys=table)
+                layer, y = self.op.step(
+                    layer, results[-1], k, v, position_queries=asking, position_keys=table
+                )
                 kept.append(layer.buffer)
-            return (kept, layer.clock), q
+                results.append(y)
+            return (kept, layer.clock), (results[1], results[-1])
 
         init = lambda: ([empty().buffer for _ in position_keys], empty().clock)
         lanes = jpulse.Lanes(init, step, self.shape.lanes, in_axes=(0, 0, 0, 0, None))
         return lanes.step(state, q, k, v, asking, position_keys, seats=seats)
 
 
-def operands(shape, contender, layers):
+def operands(shape, contender, layers, noise):
     """One layer's state, and a turn's arguments. Every contender gets the same numbers."""
-    keys = iter(jax.random.split(jax.random.key(0), 9))
-    draw = lambda *size: jax.random.normal(next(keys), size, shape.dtype)
+    rng = np.random.default_rng(0)
+
+    def draw(*size):
+        index = jnp.arange(np.prod(size), dtype=jnp.uint32) + np.uint32(rng.integers(len(noise)))
+        return noise[index % len(noise)].reshape(size).astype(shape.dtype)
+
     past = peers.ring_length(shape) - shape.pulse
     history = [draw(shape.lanes, past, shape.kv_heads, shape.dim) for _ in range(2)]
-    steps = jax.random.randint(next(keys), (shape.lanes,), past, 2**20)
-    seats = jnp.sort(jax.random.permutation(next(keys), shape.lanes)[: shape.seats])
+    steps = jnp.asarray(rng.integers(past, 2**20, shape.lanes), jnp.int32)
+    seats = jnp.asarray(np.sort(rng.permutation(shape.lanes)[: shape.seats]), jnp.int32)
     heads = shape.heads, shape.kv_heads, shape.kv_heads, shape.heads
     q, k, v, asking = (contender.layout(draw(shape.seats, shape.pulse, n, shape.dim)) for n in heads)
-    tables = list(draw(layers, shape.table_rows, shape.heads, shape.dim))
-    positions = (asking, tables) if shape.positions else (None, [None] * layers)
-    return contender.start(*history, steps), (
-        seats if shape.seats < shape.lanes else None,
-        q,
-        k,
-        v,
-        *positions,
+    tables = (
+        list(draw(layers, shape.table_rows, shape.heads, shape.dim)) if shape.positions else [None] * layers
+    )
+    arguments = seats if shape.seats < shape.lanes else None, q, k, v, asking if shape.positions else None
+    return contender.start(*history, steps), (*arguments, tables)
+
+
+def compile_operands(shape, contender, layers):
+    return jax.jit(lambda noise: operands(shape, contender, layers, noise)).lower(NOISE).compile()
+
+
+def compile_turn(shape, contender, layers):
+    (layer, clock), arguments = jax.eval_shape(lambda noise: operands(shape, contender, layers, noise), NOISE)
+    return jax.jit(contender.step, donate_argnums=0).lower(([layer] * layers, clock), *arguments).compile()
+
+
+def measure(make, turn):
+    """Seconds per turn, and the first layer's first result."""
+    (layer, clock), arguments = make(NOISE)
+    state, (result, _) = turn(([jax.tree.map(jnp.copy, layer) for _ in arguments[-1]], clock), *arguments)
+    return common.seconds_per_step(turn, state, *arguments, calls=10, rounds=3), np.asarray(
+        result, np.float32
     )
 
 
-def compile_all(shape, contender, layers):
-    """Programs that give the operands, one layer's result and a turn."""
-    make = jax.jit(lambda: operands(shape, contender, layers))
-    (layer, clock), arguments = jax.eval_shape(make)
-
-    def one_layer(state, arguments):
-        y = contender.step(([state[0]], state[1]), *arguments[:-1], arguments[-1][:1])[1]
-        return (peers.heads_first(shape, y) if isinstance(contender, Jpulse) else y).astype(jnp.float32)
-
-    return (
-        make.lower().compile(),
-        jax.jit(one_layer).lower((layer, clock), arguments).compile(),
-        jax.jit(contender.step, donate_argnums=0).lower(([layer] * layers, clock), *arguments).compile(),
-    )
-
-
-def measure(make, one_layer, turn):
-    """Seconds per turn, and one layer's result."""
-    (layer, clock), arguments = make()
-    result = np.asarray(one_layer((layer, clock), arguments))
-    state = [jax.tree.map(jnp.copy, layer) for _ in arguments[-1]], clock
-    return common.seconds_per_step(turn, state, *arguments, calls=5, rounds=3), result
-
-
-def contenders(shape, on_gpu):
-    found = {"jpulse": Jpulse(shape), "xla_shift": peers.XlaShift(shape), "xla_ring": peers.XlaRing(shape)}
-    return found | ({"cudnn_ring": peers.CudnnRing(shape)} if on_gpu and shape.name == "A" else {})
-
-
-def run(shape, programs, layers, bandwidth, with_torch):
-    measured = {name: measure(*program.result()) for name, program in programs.items()}
-    if with_torch:
-        (layer, positions), arguments = programs["xla_ring"].result()[0]()
-        measured["torch_ring"] = peers.torch_ring(shape, layer, positions, *arguments)
-    want = measured["xla_shift"][1]
-    errors = {
-        name: float(np.linalg.norm(y - want) / np.linalg.norm(want)) for name, (_, y) in measured.items()
-    }
-    assert all(error < (2e-3 if shape.dtype != "bfloat16" else 1e-2) for error in errors.values()), errors
+def summary(shape, measured, layers, bandwidth):
+    """A row of the table, once every peer is seen to agree with jpulse."""
+    ours = peers.heads_first(shape, measured["jpulse"][1])
+    others = {name: y for name, (_, y) in measured.items() if name != "jpulse"}
+    errors = {name: float(np.linalg.norm(y - ours) / np.linalg.norm(y)) for name, y in others.items()}
+    assert all(error < (1e-2 if shape.dtype == "bfloat16" else 2e-3) for error in errors.values()), errors
     times = {name: round(seconds / layers * 1e6, 1) for name, (seconds, _) in measured.items()}
-    floor, best_peer = shape.bytes / bandwidth * 1e6, min(t for name, t in times.items() if name != "jpulse")
+    floor = shape.bytes / bandwidth * 1e6
     return {
         **dataclasses.asdict(shape),
         "floor_us": round(floor, 1),
         "us": times,
         "share_of_floor": round(floor / (times["jpulse"] - LAUNCH_US), 2) if floor > LAUNCH_US else None,
-        "lead_over_best_peer": round(best_peer / times["jpulse"], 2),
-        "relative_error": float(f"{errors['jpulse']:.2g}"),
+        "lead_over_best_peer": round(min(times[name] for name in others) / times["jpulse"], 2),
+        "greatest_relative_error": float(f"{max(errors.values()):.2g}"),
     }
 
 
 def main():
-    options = common.arguments(__doc__).parse_args()
+    parser = common.arguments(__doc__)
+    parser.add_argument("--all-peers", action="store_true", help="time XLA's peers on the wider shapes too")
+    options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.55")  # PyTorch needs the rest.
-    shapes, layers = (QUICK, 2) if options.quick else (SHAPES, LAYERS)
+    shapes, layers = (QUICK, 2) if options.quick else (SHAPES + WIDER, LAYERS)
     on_gpu = jax.default_backend() == "gpu"
     with_torch = on_gpu and common.installed("torch")
     if not on_gpu:
         print("skipping torch and cuDNN: no GPU", flush=True)
-    # Compilation tunes on the device, so all of it ends before anything is timed.
+
+    def contenders(shape):
+        found = {"jpulse": Jpulse(shape)}
+        if options.all_peers or not with_torch or shape not in WIDER:
+            found |= {"xla_shift": peers.XlaShift(shape), "xla_ring": peers.XlaRing(shape)}
+        return found | ({"cudnn_ring": peers.CudnnRing(shape)} if on_gpu and shape.name == "A" else {})
+
+    # XLA tunes its peers on the device, which other threads would disturb, so those are compiled later.
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        programs = [
-            {
-                name: threads.submit(compile_all, shape, x, layers)
-                for name, x in contenders(shape, on_gpu).items()
-            }
+        ours = {shape: threads.submit(compile_turn, shape, Jpulse(shape), layers) for shape in shapes}
+        makers = {
+            (shape, name): threads.submit(compile_operands, shape, contender, layers)
             for shape in shapes
-        ]
+            for name, contender in ({"xla_ring": peers.XlaRing(shape)} | contenders(shape)).items()
+        }
     bandwidth, rows = common.copy_bandwidth(2**20 if options.quick else 2**29), []
-    for shape, compiled in zip(shapes, programs):
-        rows.append(run(shape, compiled, layers, bandwidth, with_torch))
+    facts = {"layers": layers, "launch_us": LAUNCH_US, "copy_tb_per_s": round(bandwidth / 1e12, 2)}
+    for shape in shapes:
+        measured = {}
+        for name, contender in contenders(shape).items():
+            turn = ours[shape].result() if name == "jpulse" else compile_turn(shape, contender, layers)
+            measured[name] = measure(makers[shape, name].result(), turn)
+        if with_torch:
+            state, arguments = makers[shape, "xla_ring"].result()(NOISE)
+            measured["torch_ring"] = peers.torch_ring(shape, *state, *arguments)
+        rows.append(summary(shape, measured, layers, bandwidth))
         shown = ("name", "lanes", "seats", "history", "pulse", "dtype", "floor_us", "us", "share_of_floor")
         print(*(rows[-1][key] for key in shown), flush=True)
-    facts = {"layers": layers, "launch_us": LAUNCH_US, "copy_tb_per_s": round(bandwidth / 1e12, 2)}
-    common.save(options.out, "attention", rows, packages=("torch",) * with_torch, **facts)
+        common.save(options.out, "attention", rows, packages=("torch",) * with_torch, **facts)
 
 
 if __name__ == "__main__":

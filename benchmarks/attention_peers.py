@@ -2,6 +2,7 @@
 
 Each peer has its favourite layout, heads before time, and is not charged for getting there. Queries are
 `[seats, kv_heads, group * pulse, dim]`. All lanes are in mid-stream, so no peer masks a stream's start.
+A step gives the results of its first layer, to be checked, and of its last.
 """
 
 import jax
@@ -19,6 +20,11 @@ def heads_first(shape, x):
 
 def ring_length(shape):
     return -(-shape.history // shape.pulse) * shape.pulse + shape.pulse
+
+
+def turned(frames, position):
+    """`[lanes, time, ...]` as rings in which the oldest frame is at each lane's `position`."""
+    return jax.vmap(lambda x, at: x[(jnp.arange(len(x)) - at) % len(x)])(frames, position)
 
 
 def pairs(shape, offsets, query):
@@ -64,17 +70,17 @@ class XlaShift:
         return tuple(x[:, -self.shape.history :].swapaxes(1, 2) for x in (keys, values)), steps
 
     def step(self, state, seats, q, k, v, asking, position_keys):
-        shape, (layers, steps), kept = self.shape, state, []
+        shape, (layers, steps), kept, results = self.shape, state, [], [q]
         offsets = np.arange(-shape.history, shape.pulse)[None]
         for layer, table in zip(layers, position_keys):
             past = layer if seats is None else [x[seats] for x in layer]
             window = [jnp.concatenate(pair, axis=2) for pair in zip(past, (k, v))]
-            q = attend(shape, q, *window, offsets, asking, table)
+            results.append(attend(shape, results[-1], *window, offsets, asking, table))
             past = [x[:, :, shape.pulse :] for x in window]
             if seats is not None:
                 past = [old.at[seats].set(new, unique_indices=True) for old, new in zip(layer, past)]
             kept.append(tuple(past))
-        return (kept, steps), q
+        return (kept, steps), (results[1], results[-1])
 
 
 class XlaRing(XlaShift):
@@ -85,11 +91,10 @@ class XlaRing(XlaShift):
     def start(self, keys, values, steps):
         position = steps * self.shape.pulse % ring_length(self.shape)
         padding = ((0, 0), (self.shape.pulse, 0), (0, 0), (0, 0))
-        turned = (jax.vmap(jnp.roll, (0, 0, None))(jnp.pad(x, padding), position, 0) for x in (keys, values))
-        return tuple(x.swapaxes(1, 2) for x in turned), position
+        return tuple(turned(jnp.pad(x, padding), position).swapaxes(1, 2) for x in (keys, values)), position
 
     def step(self, state, seats, q, k, v, asking, position_keys):
-        shape, (layers, positions), kept = self.shape, state, []
+        shape, (layers, positions), kept, results = self.shape, state, [], [q]
         lanes = jnp.arange(len(q)) if seats is None else seats
         offsets = ring_offsets(shape, jnp.arange(ring_length(shape)), positions[lanes])
         at, axes = (
@@ -100,8 +105,8 @@ class XlaRing(XlaShift):
         for layer, table in zip(layers, position_keys):
             kept.append(tuple(map(write, layer, (k, v))))
             window = kept[-1] if seats is None else [x[seats] for x in kept[-1]]
-            q = self.attend(shape, q, *window, offsets, asking, table)
-        return (kept, positions.at[lanes].add(shape.pulse) % ring_length(shape)), q
+            results.append(self.attend(shape, results[-1], *window, offsets, asking, table))
+        return (kept, positions.at[lanes].add(shape.pulse) % ring_length(shape)), (results[1], results[-1])
 
 
 class CudnnRing(XlaRing):
@@ -144,7 +149,7 @@ def torch_ring(shape, layer, positions, seats, q, k, v, asking, position_keys):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         turn(layers)
-    seconds = seconds_per_call(graph.replay, lambda _: torch.cuda.synchronize(), calls=5, rounds=3)
+    seconds = seconds_per_call(graph.replay, lambda _: torch.cuda.synchronize(), calls=10, rounds=3)
     del graph, layers
     torch.cuda.empty_cache()
     return seconds, result

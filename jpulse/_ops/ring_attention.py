@@ -191,7 +191,7 @@ class RingAttention:
         given = f"{array_type(k)} and {array_type(v)}"
         if len(k.shape) < 3 or k.shape[:-1] != v.shape[:-1] or 0 in k.shape[-3:]:
             raise ValueError(
-                f"RingAttention: k and v must be [..., pulse, kv_heads, dim] and agree but for dim, not {given}."
+                f"RingAttention: k and v must agree in [..., pulse, kv_heads], before their dim, not {given}."
             )
         if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (k, v)):
             raise TypeError(f"RingAttention: k and v must be real floats, not {given}.")

@@ -1,5 +1,6 @@
 """Ring attention as one op: its kernel, its twin, and when each runs."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,6 +9,9 @@ from jpulse.pallas.attention_operands import Rows, Tables
 from jpulse.pallas.attention_plan import Plan
 from jpulse.pallas.attention_twin import twin
 from jpulse.pallas.primitive import Kernel
+
+_MANY_BLOCKS = 8192
+_TINY_WINDOW_BYTES = 2048
 
 
 def pallas(
@@ -37,7 +41,10 @@ def unsupported(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) ->
 
 
 def slower(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) -> str | None:
-    """Why the twin is the better default."""
+    """Why the twin is the better default. A block costs about as much for a tiny window as for 64 keys."""
+    blocks, window_bytes = lanes.size * ring.shape[1], math.prod(ring.shape[2:]) * ring.dtype.itemsize
+    if blocks > _MANY_BLOCKS and window_bytes < _TINY_WINDOW_BYTES:
+        return "XLA packs many tiny windows more tightly"
     return None
 
 

@@ -9,15 +9,14 @@ import jax.numpy as jnp
 from jpulse.pallas.attention_operands import Rows, Tables, Window
 from jpulse.pallas.ring_gemm_plan import _TERMS, TILE, round_up
 
-LARGEST_COPY = 256  # Rows, or columns, that the copy engine takes at once.
+STRIP_BYTES = 128
 
-_MULTIPROCESSORS = 132
-_SHARED_MEMORY = 226 * 1024
+_LARGEST_COPY = 256  # Rows that the copy engine takes at once.
+_SHARED_MEMORY = 228 * 1024
 _MOST_QUERIES = 64
-_WIDEST = 240
-_PANEL_BYTES = 36 * 1024
-_PANEL_SCORES = 4096
-_WAVES = 1
+_WIDEST = 256
+_PANEL_BYTES = 36 * 1024  # Of keys. With as many values, two or three blocks share a multiprocessor.
+_PANEL_SCORES = 4096  # They stay in registers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +24,6 @@ class Plan:
     """The work of one key head, which `group` query heads share."""
 
     window: Window
-    seats: int
     kv_heads: int
     group: int
     dim: int
@@ -38,10 +36,10 @@ class Plan:
     @classmethod
     def of(cls, rows: Rows, tables: Tables, *, window: Window, scale: float, precision: str | None) -> "Plan":
         """The plan for a kernel's operands."""
-        seats, _, kv_heads, dim = rows.k.shape
+        *_, kv_heads, dim = rows.k.shape
         given = tables.position_keys is not None, rows.position_queries is not None
         group = rows.q.shape[2] // kv_heads
-        return cls(window, seats, kv_heads, group, dim, rows.k.dtype, *given, scale, precision)
+        return cls(window, kv_heads, group, dim, rows.k.dtype, *given, scale, precision)
 
     @property
     def terms(self) -> int:
@@ -61,8 +59,9 @@ class Plan:
     @property
     def panels(self) -> int:
         """Copies that the ring is read in."""
-        most = _PANEL_BYTES // (max(self.dim, TILE) * self.dtype.itemsize)
-        most = min(most, _PANEL_SCORES // self.queries, LARGEST_COPY)
+        most = _PANEL_BYTES // (round_up(self.dim, TILE) * self.dtype.itemsize)
+        most = min(most, _PANEL_SCORES // self.queries, _LARGEST_COPY)
+        # A long pulse gets a second tile, so that the ring still has half of the rows.
         frames = max(most // TILE, 1 + (self.window.pulse > TILE // 2)) * TILE - self.window.pulse
         return -(-self.window.slots // frames)
 
@@ -77,35 +76,42 @@ class Plan:
         return max(round_up(self.panel + self.window.pulse, 16), TILE)
 
     @property
-    def padded_dim(self) -> int:
-        """The width as a contraction."""
-        return round_up(self.dim, 16)
+    def strip(self) -> int:
+        """Columns in one copy."""
+        return STRIP_BYTES // self.dtype.itemsize
 
     @property
-    def blocks_per_head(self) -> int:
-        """Blocks that share a head's seats: as many as the GPU holds at once, with equal shares."""
-        resident = _MULTIPROCESSORS * min((_SHARED_MEMORY + 2048) // (self._bytes() + 1024), 4)
-        share = -(-self.seats // max(_WAVES * resident // self.kv_heads, 1))
-        return -(-self.seats // share)
+    def strips(self) -> int:
+        """Copies that cover the width."""
+        return -(-self.dim // self.strip)
 
-    def shared_memory(self) -> dict[str, tuple[tuple[int, ...], Any]]:
-        """The shape and dtype of each buffer. Rows are padded so that a warp's loads fall in different banks."""
-        skewed = lambda columns, dtype: round_up(columns, 16) + 16 // dtype.itemsize
-        key_width, value_width = self.padded_dim + 8, skewed(max(self.dim, TILE), self.dtype)
-        queries = (self.terms, self.queries, self.padded_dim + 8), self.term_dtype
-        buffers = {
-            "keys": ((self.rows, key_width), self.dtype),
-            "values": ((self.rows, value_width), self.dtype),
-            "q": queries,
-            "weights": ((self.terms, self.queries, self.rows + 8), self.term_dtype),
-            "y": ((self.queries, value_width), self.dtype),
+    @property
+    def table_copies(self) -> list[tuple[int, int]]:
+        """The start and size of each run of position keys that is copied at once."""
+        count = self.window.table_rows
+        return [(start, min(count - start, _LARGEST_COPY)) for start in range(0, count, _LARGEST_COPY)]
+
+    def panel_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The buffers that the copy engine fills."""
+        shapes: dict[str, tuple[int, ...]] = {
+            "keys": (self.strips, self.rows, self.strip),
+            "values": (round_up(self.dim, TILE) // self.strip, self.rows, self.strip),
         }
         if self.has_position_keys:
-            rows = max(round_up(self.window.table_rows, 8), TILE)
-            buffers["position_keys"] = (self.group, rows, key_width), self.dtype
-            buffers["position_scores"] = (rows, self.queries + 2), jnp.dtype(jnp.float32)
-        if self.has_position_queries:
-            buffers["position_queries"] = queries
+            shapes["position_keys"] = self.group, self.strips, self._table_rows(), self.strip
+        return shapes
+
+    def buffers(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        """The shape and dtype of the rest of shared memory. Rows are padded to fall in different banks."""
+        queries = 1 + self.has_position_queries, self.terms, self.queries
+        buffers = {
+            "q": ((*queries, round_up(self.dim, self.strip) + 8), self.term_dtype),
+            "weights": ((self.terms, self.queries, self.rows + 8), self.term_dtype),
+            "y": ((self.queries, round_up(self.dim, TILE) + 16 // self.dtype.itemsize), self.dtype),
+        }
+        if self.has_position_keys:
+            columns = self.queries + 2 * (self.queries > 8)
+            buffers["position_scores"] = (self._table_rows(), columns), jnp.dtype(jnp.float32)
         return buffers
 
     @property
@@ -128,6 +134,11 @@ class Plan:
             return f"a head needs {self._bytes() // 1024} KB of shared memory, with its position keys if any"
         return None
 
+    def _table_rows(self) -> int:
+        return max(round_up(self.window.table_rows, 8), TILE)
+
     def _bytes(self) -> int:
-        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in self.shared_memory().values())
-        return sum(round_up(size, 1024) for size in (*sizes, self.reduction_bytes + 128))
+        """A block's shared memory, with the kilobyte that the driver keeps and a few bytes for barriers."""
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self.buffers().values()]
+        sizes += [math.prod(shape) * self.dtype.itemsize for shape in self.panel_shapes().values()]
+        return sum(round_up(size, 1024) for size in sizes) + self.reduction_bytes + 1024 + 128

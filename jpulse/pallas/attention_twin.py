@@ -14,6 +14,8 @@ from jpulse.pallas.attention_operands import Rows, Tables, Window
 
 # A CPU copies each operand of a product, so it takes the ring in pieces that stay in its cache.
 _PIECE_BYTES = 2**18
+_FEWEST_PIECES = 8  # Of a lane. Under a vmap, all lanes hold a piece at once.
+_SHORTEST_PIECE = 32
 
 
 class _Queries(NamedTuple):
@@ -61,12 +63,17 @@ def twin(
     y = y.swapaxes(1, 2).reshape(*seat.q.shape[:-1], seat.v.shape[-1])
 
     # The write must wait for the reads, or XLA keeps a copy of the ring for them.
-    oldest = jnp.where(jnp.sum(jnp.isnan(y), axis=(1, 2, 3)) < 0, 0, seat.oldest)
     ring, y = lax.optimization_barrier((ring, y))
+    return _write(ring, lanes, seat.oldest, new), y.astype(jnp.result_type(seat.q, ring))
+
+
+def _write(ring: jax.Array, lanes: jax.Array, oldest: jax.Array, new: jax.Array) -> jax.Array:
+    # Under a vmap, one lane of one head has two axes of length 1, and XLA copies the ring to drop just one.
+    spare = (1,) if ring.shape[:2] == (1, 1) else ()
+    target, new = ring.squeeze(spare), new.squeeze(spare)
+    axes = lax.ScatterDimensionNumbers(tuple(range(1, new.ndim)), (0,), (0, new.ndim - 2))
     at = jnp.stack([jnp.where(lanes < 0, len(ring), lanes), oldest], axis=-1)
-    axes = lax.ScatterDimensionNumbers((1, 2, 3, 4), (0,), (0, 3))
-    ring = lax.scatter(ring, at, new, axes, unique_indices=True, mode="drop")
-    return ring, y.astype(jnp.result_type(seat.q, ring))
+    return lax.scatter(target, at, new, axes, unique_indices=True, mode="drop").reshape(ring.shape)
 
 
 def _queries(seat: Rows, tables: Tables, ring: jax.Array, window: Window, scale: float) -> _Queries:
@@ -145,7 +152,8 @@ def _read_in_pieces(
     window: Window, scale: float, ring: jax.Array, lanes: jax.Array, queries: _Queries
 ) -> _Softmax:
     *_, halves, _, width = ring.shape
-    pieces = min(-(-window.slots * halves * width * 4 // _PIECE_BYTES), window.slots)
+    pieces = max(-(-window.slots * halves * width * 4 // _PIECE_BYTES), _FEWEST_PIECES // ring.shape[1])
+    pieces = min(pieces, -(-window.slots // _SHORTEST_PIECE))
     length = -(-window.slots // pieces)
     grid = (len(lanes), ring.shape[1], pieces)
 
