@@ -262,7 +262,7 @@ class _Subject:
             if turn == 2:
                 state = lanes.reset(state, np.array([1]))
             late = turn >= 2 and turn % 3 != 0
-            own = [self.turn(x, length, len(done)) for x, done in zip(signals, turns)]
+            own: list[Any] = [self.turn(x, length, len(done)) for x, done in zip(signals, turns)]
             rows, lengths = zip(own[0], own[1] if late else noise, noise)
             slots = self.signature.slots
             batch = [x[0] if slot.role == SHARED else jnp.stack(x) for slot, x in zip(slots, zip(*rows))]
