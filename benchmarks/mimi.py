@@ -9,9 +9,8 @@ Precisions:
     bf16: bfloat16 weights and activations.
 """
 
-import concurrent.futures
 import contextlib
-import functools
+import itertools
 import os
 import pathlib
 import pickle
@@ -25,6 +24,7 @@ import numpy as np
 
 import jpulse
 from benchmarks import common
+from benchmarks.mimi_moshi import replier
 from jpulse.models import mimi
 
 # Storage, JAX's matmul precision, and the check's limits: the audio's relative error, and the share of equal
@@ -43,35 +43,26 @@ def codec(params, audio):
     return codes, mimi.decode(params, codes)
 
 
-def convert(params, precision):
+def serve(job, precision, count):
+    """jpulse's side of one cell, in a process of its own. It replies as `benchmarks.mimi_moshi` does."""
+    reply = replier()
+    params, audio, _, warm_up, timing, _ = pickle.loads(pathlib.Path(job).read_bytes())
     dtype, products, *_ = PRECISIONS[precision]
+    jax.config.update("jax_default_matmul_precision", products)
     params = jax.device_put(jax.tree.map(lambda x: x.astype(dtype), params))
-    with jax.default_matmul_precision(products):
-        stream = jpulse.pulsify(codec, params, jpulse.Pulse((mimi.FRAME,), dtype))
-        return stream, stream.prepare(params)
-
-
-def compile_step(conversion, precision, count):
-    """A function that runs the compiled step on `audio[frames, lanes, FRAME]` and then times it."""
-    dtype, products, *_ = PRECISIONS[precision]
-    stream, prepared = conversion.result()
-    lanes, chunks = stream.lanes(count), jax.ShapeDtypeStruct((count, mimi.FRAME), dtype)
-    with jax.default_matmul_precision(products):
-        state = jax.jit(lanes.init)()
-        step = jax.jit(lanes.step, donate_argnums=0).lower(state, prepared, chunks).compile()
-
-    def measure(audio, warm_up, timing):
-        nonlocal state
-        frames, outputs = [jax.device_put(frame[:count].astype(dtype)) for frame in audio], []
-        for frame in frames:
-            state, chunks = step(state, prepared, frame)
-            outputs.append([np.asarray(chunk.data)[-1] for chunk in chunks])
-        for _ in range(warm_up):
-            state, _ = step(state, prepared, frames[0])
-        seconds = common.seconds_per_step(step, state, prepared, frames[0], **timing)
-        return seconds, *map(np.concatenate, zip(*outputs))
-
-    return measure
+    stream = jpulse.pulsify(codec, params, jpulse.Pulse((mimi.FRAME,), dtype))
+    lanes, prepared = stream.lanes(int(count)), stream.prepare(params)
+    state, step, outputs = lanes.init(), jax.jit(lanes.step, donate_argnums=0), []
+    for frame in jax.device_put(list(audio[:, : lanes.n].astype(dtype))):
+        state, chunks = step(state, prepared, frame)
+        outputs.append([np.asarray(chunk.data)[-1] for chunk in chunks])
+    reply("warm")
+    sys.stdin.readline()
+    for _ in range(warm_up):
+        state, _ = step(state, prepared, frame)
+    reply(
+        (common.seconds_per_step(step, state, prepared, frame, **timing), *map(np.concatenate, zip(*outputs)))
+    )
 
 
 def check(params, audio, codes, decoded):
@@ -88,18 +79,21 @@ def check(params, audio, codes, decoded):
     return float(np.mean(codes == expected_codes)), float(error)
 
 
-class Peer:
-    """moshi at one precision, in a process that warms up at once and then waits to be asked."""
+class Side:
+    """A module's `serve`, in a process that warms up at once and then waits to be asked."""
 
-    def __init__(self, python, job, precision):
-        command = [python, "-m", "benchmarks.mimi_moshi", job, precision]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def __init__(self, python, module, *arguments):
+        program = f"import sys, benchmarks.{module} as side; side.serve(*sys.argv[1:])"
+        self.name = f"{module}{arguments[1:]}"
+        self.process = subprocess.Popen(
+            [python, "-c", program, *map(str, arguments)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
 
     def reply(self):
         try:
             return pickle.load(self.process.stdout)
         except EOFError:
-            print("skipping moshi: its process failed", flush=True)
+            print(f"skipping {self.name}: its process failed", flush=True)
 
     def measure(self, count):
         self.process.stdin.write(b"%d\n" % count)
@@ -124,43 +118,36 @@ def main():
     audio = np.random.default_rng(0).standard_normal(shape, np.float32)
 
     with contextlib.ExitStack() as stack:
+        job = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory())) / "job"
+        job.write_bytes(pickle.dumps((params, audio, counts, warm_up, timing, jax.default_backend())))
+        cells = {
+            cell: Side(sys.executable, "mimi", job, *cell) for cell in itertools.product(precisions, counts)
+        }
         peers = {}
         if options.peer_python or common.installed("moshi"):
-            job = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory())) / "job"
-            job.write_bytes(pickle.dumps((params, audio, counts, warm_up, timing, jax.default_backend())))
-            for precision in precisions:
-                peers[precision] = Peer(options.peer_python or sys.executable, job, precision)
-                stack.enter_context(peers[precision].process)
+            peers = {p: Side(options.peer_python or sys.executable, "mimi_moshi", job, p) for p in precisions}
+        for side in (*cells.values(), *peers.values()):
+            stack.enter_context(side.process)
 
         # Everything compiles at once. Timing starts when all of it is done, so the device is otherwise idle.
-        with concurrent.futures.ThreadPoolExecutor(len(precisions) * (len(counts) + 1) + 1) as threads:
-            conversions = {precision: threads.submit(convert, params, precision) for precision in precisions}
-            cells = {
-                (precision, count): threads.submit(compile_step, conversions[precision], precision, count)
-                for precision in precisions
-                for count in counts
-            }
-            blank = np.zeros((CHECKED_FRAMES, 8), np.int32), np.zeros(CHECKED_FRAMES * mimi.FRAME)
-            threads.submit(check, params, audio[:, 0].ravel(), *blank)
-        versions = {precision: peer.reply() for precision, peer in peers.items()}
+        blank = np.zeros((CHECKED_FRAMES, 8), np.int32), np.ones(CHECKED_FRAMES * mimi.FRAME)
+        check(params, audio[:, 0].ravel(), *blank)
+        warm = {side: side.reply() for side in (*cells.values(), *peers.values())}
 
         rows = []
         for (precision, count), cell in cells.items():
             row = {"precision": precision, "lanes": count}
             *_, most_error, least_equal = PRECISIONS[precision]
-            sides = {"jpulse": functools.partial(cell.result(), audio, warm_up, timing)}
-            if versions.get(precision):
-                sides["moshi"] = functools.partial(peers[precision].measure, count)
-            for side, measure in sides.items():
-                if result := measure():
+            for side, process in (("jpulse", cell), ("moshi", peers.get(precision))):
+                if warm.get(process) and (result := process.measure(count)):
                     equal, error = check(params, audio[:, count - 1].ravel(), *result[1:])
                     row[f"{side}_ms"] = round(result[0] * 1e3, 3)
                     row[f"{side}_codes_equal"], row[f"{side}_audio_error"] = equal, float(f"{error:.2g}")
                     row[f"{side}_correct"] = equal >= least_equal and error <= most_error
             print(row, flush=True)
             rows.append(row)
+            common.save(options.out, "mimi", rows, peer=warm.get(peers.get(precision)))
 
-    common.save(options.out, "mimi", rows, peer=next(filter(None, versions.values()), None))
     if not all(value for row in rows for name, value in row.items() if name.endswith("correct")):
         sys.exit("some outputs differ from the whole-signal result")
 

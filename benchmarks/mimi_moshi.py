@@ -74,8 +74,8 @@ def transformer_layer(layer):
     }
 
 
-def serve(job, precision):
-    # Whatever the libraries print goes to stderr, which keeps it out of the replies.
+def replier():
+    """A function that sends a reply. Whatever the libraries print goes to stderr from now on."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
 
@@ -83,6 +83,11 @@ def serve(job, precision):
         pickle.dump(value, replies)
         replies.flush()
 
+    return reply
+
+
+def serve(job, precision):
+    reply = replier()
     sys.modules["sphn"] = types.ModuleType("sphn")  # moshi's audio file reader, which the codec does not use.
     import moshi
     import torch
@@ -115,7 +120,3 @@ def serve(job, precision):
         for _ in range(warm_up):
             turn()
         reply((common.seconds_per_call(turn, wait, **timing), *outputs))
-
-
-if __name__ == "__main__":
-    serve(*sys.argv[1:])

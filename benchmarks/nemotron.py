@@ -9,7 +9,6 @@ For tokens it is the share of frames that emit another number of them.
 All programs are compiled at once; then they are timed one by one.
 """
 
-import concurrent.futures
 import dataclasses
 import functools
 import pathlib
@@ -22,12 +21,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jpulse
-from benchmarks import common
-from benchmarks import nemotron_workers as workers
+from benchmarks import common, workers
 from benchmarks.nemotron_by_hand import ByHand, products_alone
 from jpulse.models import nemotron
 
 CASES = [(1, 2), (64, 2), (1024, 2), (256, 14)]  # Lanes, and frames in a chunk.
+GROUPS = [  # Each has a process of its own for each case.
+    [("layers", "jpulse"), ("layers", "weight products alone")],
+    [("layers", "JAX shift"), ("layers", "JAX ring")],
+    [("encoder", "jpulse")],
+]
 DTYPE = jnp.bfloat16
 TOLERANCE = 0.1  # Rounding to bfloat16 gives a few hundredths, and a lost history about a half.
 
@@ -89,12 +92,11 @@ def run(stepper, params, pieces):
     return 1e3 * common.seconds_per_step(stepper.step, state, prepared, pieces[-1]), np.concatenate(outputs)
 
 
-def time_case(sizes, lanes, chunk):
-    """In a worker: compiles every method for one case, waits for its turn, and times them."""
+def time_case(sizes, lanes, chunk, methods):
+    """In a worker: compiles some methods for one case, waits for its turn, and times them."""
     config = nemotron.Config(**sizes, hidden=4 * sizes["width"])
     draw = functools.partial(nemotron.random_params, jax.random.key(0), config, dtype=DTYPE)
-    shapes, threads = jax.eval_shape(draw), concurrent.futures.ThreadPoolExecutor(max_workers=16)
-    params = threads.submit(draw)
+    shapes = jax.eval_shape(draw)
     samples = chunk * config.samples_per_frame
     pulses = {
         "layers": jpulse.Pulse((chunk, config.width), DTYPE),
@@ -107,8 +109,13 @@ def time_case(sizes, lanes, chunk):
         "audio to tokens": lambda params, x: nemotron.transcribe(params, x, chunk - 1),
     }
 
-    def get_ready(work, stepper):
-        stepper = stepper or converted(functions[work], shapes, pulses[work], lanes)
+    def get_ready(work, method):
+        if method == "jpulse":
+            stepper = converted(functions[work], shapes, pulses[work], lanes)
+        elif method == "weight products alone":
+            stepper = Stepper(tuple, lambda params: params.layers, lambda s, w, x: (s, products_alone(w, x)))
+        else:
+            stepper = by_hand(method.removeprefix("JAX "), config, lanes, chunk)
         return compiled(
             stepper, shapes, jax.ShapeDtypeStruct((lanes, *pulses[work].shape), pulses[work].dtype)
         )
@@ -116,52 +123,45 @@ def time_case(sizes, lanes, chunk):
     def whole(work):
         # Tuning a program that runs once would take longer than all the timings.
         function = jax.jit(functions[work], compiler_options={"xla_gpu_autotune_level": 0})
-        function = function.lower(shapes, inputs[work][1]).compile()
-        return np.float32(function(params.result(), inputs[work][1]))
+        return np.float32(function(params, inputs[work][1]))
 
     def measure(work, method, stepper):
         report = functools.partial(workers.report, lanes=lanes, chunk=chunk, work=work)
         if work == "audio to tokens":
             for count, bias in ((0, 1e4), (config.max_symbols, -1e4)):
-                ms, tokens = run(stepper, with_blank_bias(params.result(), bias), inputs[work][0])
+                ms, tokens = run(stepper, with_blank_bias(params, bias), inputs[work][0])
                 wrong = np.mean(np.sum(tokens != config.blank, axis=1) != count)
                 report(method=f"{method}, {count} tokens a frame", ms=ms, error=float(wrong))
         elif method == "weight products alone":
-            report(method=method, ms=run(stepper, params.result(), inputs[work][0])[0])
+            report(method=method, ms=run(stepper, params, inputs[work][0])[0])
         else:
-            ms, got = run(stepper, params.result(), inputs[work][0])
-            want = wanted[work].result()[: len(got)]
+            ms, got = run(stepper, params, inputs[work][0])
+            want = wanted[work][: len(got)]
             report(method=method, ms=ms, error=float(np.linalg.norm(got - want) / np.linalg.norm(want)))
 
-    products = Stepper(tuple, lambda params: params.layers, lambda state, w, x: (state, products_alone(w, x)))
-    methods = {
-        ("layers", "jpulse"): None,
-        ("layers", "JAX shift"): by_hand("shift", config, lanes, chunk),
-        ("layers", "JAX ring"): by_hand("ring", config, lanes, chunk),
-        ("layers", "weight products alone"): products,
-        ("encoder", "jpulse"): None,
-        ("audio to tokens", "jpulse"): None,
-    }
-    steppers = {key: threads.submit(get_ready, key[0], stepper) for key, stepper in methods.items()}
-    inputs = {work: noise(config.context // chunk + 2, lanes, pulse) for work, pulse in pulses.items()}
-    wanted = {work: threads.submit(whole, work) for work in ("layers", "encoder")}
-    threads.shutdown()
+    steppers, params = [get_ready(*pair) for pair in methods], draw()
+    inputs = {work: noise(config.context // chunk + 2, lanes, pulses[work]) for work, _ in methods}
+    wanted = {work: whole(work) for work in inputs if work != "audio to tokens"}
     workers.wait_for_turn()
-    for key, stepper in steppers.items():
-        measure(*key, stepper.result())
+    for pair, stepper in zip(methods, steppers):
+        measure(*pair, stepper)
 
 
 def main():
     parser = common.arguments(__doc__)
     parser.add_argument("--peer-python", default=sys.executable, help="a Python with torch and transformers")
     parser.add_argument("--wait-for", type=pathlib.Path, help="start timing only once this file exists")
+    parser.add_argument("--tokens", action="store_true", help="also time audio to tokens")
     options = parser.parse_args()
     sizes, cases = (workers.QUICK_SIZE, [(2, 14)]) if options.quick else (workers.FULL_SIZE, CASES)
     workers.share_device()
 
     start = time.perf_counter()
+    groups = [*GROUPS, *[[("audio to tokens", "jpulse")]] * options.tokens]
     team = [
-        workers.Worker("benchmarks.nemotron", "time_case", sizes=sizes, lanes=n, chunk=t) for n, t in cases
+        workers.Worker("benchmarks.nemotron", "time_case", sizes=sizes, lanes=n, chunk=t, methods=methods)
+        for n, t in cases
+        for methods in groups
     ]
     if workers.has_transformers(options.peer_python):
         peer = "benchmarks.nemotron_peer"

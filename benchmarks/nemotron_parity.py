@@ -14,8 +14,7 @@ import jax
 import numpy as np
 
 import jpulse
-from benchmarks import common
-from benchmarks import nemotron_workers as workers
+from benchmarks import common, workers
 from jpulse.models import nemotron
 
 LOOKAHEADS = (0, 1, 6, 13)

@@ -13,8 +13,7 @@ from transformers.models.nemotron_asr_streaming.feature_extraction_nemotron_asr_
     NemotronAsrStreamingFeatureExtractor,
 )
 
-from benchmarks import common
-from benchmarks import nemotron_workers as workers
+from benchmarks import common, workers
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

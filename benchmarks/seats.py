@@ -5,7 +5,6 @@ peer gathers the seats' whole states, steps them under vmap and scatters them ba
 a delayed frame, and `host_us` is the part of its turn that the calling thread spends working and not waiting.
 """
 
-import concurrent.futures
 import statistics
 import time
 
@@ -86,8 +85,7 @@ def time_seats(workload, seats, lane_counts, calls):
         "many_lanes": (many, many.step),
         "gathered": (many, gather_and_scatter(step)),
     }
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        contenders = dict(zip(turns, threads.map(lambda pair: Contender(*pair, xs), turns.values())))
+    contenders = {name: Contender(*pair, xs) for name, pair in turns.items()}
 
     state, plain = jpulse.Lanes(init, step, seats).init(), jax.jit(jax.vmap(step))
     for _ in range(20):

@@ -1,6 +1,6 @@
 """Runs a benchmark's functions as processes that get ready side by side, and then take turns.
 
-Tracing holds Python's lock, so threads alone cannot convert and compile many large programs at once.
+Threads would not do: tracing holds Python's lock, and XLA's autotuner stalls when they share a device.
 """
 
 import importlib
