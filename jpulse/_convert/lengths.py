@@ -72,16 +72,19 @@ def fit(
     """
     lengths, seen = np.array(list(sizes)), np.array(list(sizes.values()))
     for base in bases:
-        found = list(_roundings(base, base(lengths), seen, rate / base.rate, offset))
-        if found:
-            return found[0][0], [phase for _, phase in found[:2] if phase.over > 1]
+        # A change of rate may round before it multiplies, as blocks do, or after, as resampling does.
+        for times in dict.fromkeys((1, (rate / base.rate).numerator)):
+            scaled = dataclasses.replace(base, table=base.table * times, step=base.step * times)
+            if found := list(_roundings(scaled, scaled(lengths), seen, rate / scaled.rate, offset)):
+                return found[0][0], [phase for _, phase in found[:2] if phase.over > 1]
         offset = None
     same_rate = [base for base in bases if base.rate == rate]
     for other in same_rate[1:]:
         for pick in (np.minimum, np.maximum):
             if np.array_equal(pick(same_rate[0](lengths), other(lengths)), seen):
                 period = math.lcm(same_rate[0].period, other.period)
-                return Length.of(lambda n, p=pick, o=other: p(same_rate[0](n), o(n)), period), []  # type: ignore[misc]
+                ends = pick(same_rate[0](np.arange(period)), other(np.arange(period)))
+                return Length(ends, int(rate * period)), []
     return None
 
 

@@ -125,8 +125,7 @@ class Measures:
         if given and (length := node.op.length(given)):
             self._constrain(node, given)
             return length
-        own = [given, given.floored(node.op.rate().numerator, 0, 1)] if given and not given.endless else []
-        bases = [*own, *self._bases.values()]
+        bases = [*([given] if given and not given.endless else []), *self._bases.values()]
         if found := fit(node.sizes, self._rates[node], bases, node.op.likely_offset()):
             self.phases += found[1]
             return found[0]

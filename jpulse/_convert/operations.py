@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr, Literal, jaxpr_as_fun
 
 from jpulse import _marks
 from jpulse._convert.graph import Same
@@ -25,7 +25,7 @@ CALLS = {
     "remat2": "jaxpr",
     "remat": "jaxpr",
 }
-CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive")
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive", "custom_linear_solve")
 
 Sizes = Sequence[int] | None
 
@@ -255,14 +255,22 @@ def _cond(eqns: Sequence[Any], sizes: Sizes) -> Operation:
 
 
 def bodies(eqns: Sequence[Any]) -> list[Any]:
-    """What a call with a derivative of its own computes. Some of `jnp` is such, and is expanded on demand."""
+    """What a call with a derivative of its own computes. Parts of `jnp` are such calls."""
     if "call_jaxpr" in eqns[0].params:
         return [eqn.params["call_jaxpr"] for eqn in eqns]
     with jax.default_matmul_precision(None):
-        jaxprs = [jax.jit(functools.partial(_bind, e)).trace(*shapes(e.invars)).lojax.jaxpr for e in eqns]
+        jaxprs = [jax.jit(functools.partial(_expand, e)).trace(*shapes(e.invars)).lojax.jaxpr for e in eqns]
     if len(set(map(structure, jaxprs))) > 1:
         raise varies("what it does")
     return jaxprs
+
+
+def _expand(eqn: Any, *operands: Any) -> Any:
+    if eqn.primitive.name != "custom_linear_solve":
+        return _bind(eqn, *operands)
+    counts = eqn.params["const_lengths"]
+    consts = operands[counts.matvec + counts.vecmat :][: counts.solve]
+    return jaxpr_as_fun(eqn.params["jaxprs"].solve)(*consts, *operands[sum(counts) :])
 
 
 def _bind(eqn: Any, *operands: Any) -> Any:
@@ -360,4 +368,5 @@ _WITH_BODIES: dict[str, Callable[[Sequence[Any], Sizes], Operation]] = {
     "custom_jvp_call": _custom_jvp,
     "custom_vjp_call": _custom_vjp,
     "call_hi_primitive": _custom_jvp,
+    "custom_linear_solve": _custom_jvp,
 }

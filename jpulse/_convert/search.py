@@ -183,9 +183,10 @@ class Search:
 
     def _check_for_loop(self) -> None:
         """A Python loop over frames is refused before it is traced at greater lengths still."""
-        if len(self.long.jaxpr.eqns) > 1.5 * len(self.base.jaxpr.eqns):
+        short, long = (sum(len(eqn.invars) for eqn in t.jaxpr.eqns) for t in (self.base, self.long))
+        if long > 1.5 * short:
             tracing.check_same_arithmetic(self.base, self.long)
-            if len(self.long.jaxpr.eqns) > len(self.base.jaxpr.eqns) + 100:
+            if long > short + 100:
                 raise tracing.branches()
 
     def _add(self, *lengths: int) -> None:

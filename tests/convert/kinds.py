@@ -163,6 +163,8 @@ KINDS = {
     "time as batch": Kind(lambda x: conv2d(x, (1, 1), "SAME"), 2, (4, 4, 2), delay=0),
     "channels first": Kind(lambda x: lax.conv(x, weights(4, 3, 3), (1,), "SAME"), 2, (2, 3), axis=2, delay=1),
     "convolve": Kind(lambda x: jnp.convolve(x, weights(5), "same"), 1, (), least=5),
+    "reverb": Kind(lambda x: jnp.convolve(x, weights(4500))[: len(x)], 64, (), delay=0),
+    "2-D depthwise conv": Kind(lambda x: conv2d(x, (1, 2), "SAME", groups=2), 2, (1, 5, 2), axis=1),
     "full correlate": Kind(lambda x: jnp.correlate(x, weights(4), "full"), 3, ()),
     "max pool": Kind(lambda x: pool(-jnp.abs(x), 3, 2, ((1, 1), (0, 0)), -jnp.inf, lax.max)),
     "average pool": Kind(lambda x: pool(x, 4, 1, "SAME") / pool(jnp.ones_like(x), 4, 1, "SAME"), delay=2),
@@ -208,6 +210,7 @@ KINDS = {
     "update a stretch": Kind(lambda x: lax.dynamic_update_slice(jnp.zeros((len(x) + 5, 3)), x, (2, 0))),
     # Rates
     "repeat": Kind(lambda x: jnp.repeat(conv(x, 3, "SAME"), 3, 0), delay=3),
+    "trimmed to a ratio": Kind(lambda x: jnp.repeat(x[::5], 3, 0)[: -(-3 * len(x) // 5)], 5, delay=0),
     "repeat by index": Kind(lambda x: x[np.arange(2 * len(x)) // 2], delay=0),
     "zero stuffing": Kind(lambda x: lax.pad(x, 0.0, ((0, 2, 2), (0, 0, 0))), delay=0),
     "interleave": Kind(lambda x: jnp.zeros((2 * len(x), 3)).at[::2].set(x).at[1::2].set(-x), delay=0),
@@ -281,6 +284,7 @@ KINDS = {
     "complex recurrence": Kind(jax.vmap(lambda x: jpulse.linear_recurrence(0.5 + 0.5j, x)), 3, (2,), axis=1),
     "waveshaper": Kind(lambda x: jnp.interp(x, jnp.linspace(-1, 1, 5), weights(5)) + jnp.sinc(x) + jnp.i0(x)),
     "remat": Kind(jax.checkpoint(lambda x: conv(jax.nn.gelu(x), 3, "SAME"))),
+    "solve": Kind(lambda x: jnp.linalg.solve(x @ x.mT + jnp.eye(2)[None], x), 2, (2, 3)),
     "matrices": Kind(lambda x: jnp.linalg.cholesky(x @ x.mT + jnp.eye(2)[None]), 2, (2, 3)),
     # Positions
     "sinusoids": Kind(lambda x: conv(x, 3, "SAME") + jnp.sin(jnp.arange(len(x))[:, None] * weights(1, 3))),

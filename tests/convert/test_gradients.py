@@ -38,7 +38,7 @@ SINGULAR = {
 CHOSEN = (
     "same convs, rational resampling, max pool, reflect pad, odd reflect pad, one pad for a stack, "
     "centred stft and back, gru after a delay, cumulative ops, linear recurrence, attention with tables, "
-    "alibi, capped scores, interleave"
+    "alibi, capped scores, interleave, solve"
 )
 CASES = {name: kinds.Kind(fn) for name, fn in SINGULAR.items()} | {
     n: kinds.KINDS[n] for n in CHOSEN.split(", ")

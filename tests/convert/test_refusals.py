@@ -64,6 +64,7 @@ REFUSED = {
     "bidirectional": (lambda x: gru(x) + gru(x[::-1])[::-1], "whole time axis"),
     "indexing loop": (lambda x: lax.fori_loop(0, len(x), lambda t, y: y.at[t].set(y[t - 1]), x), "xs"),
     "associative scan": (lambda x: lax.associative_scan(jnp.add, x), "linear_recurrence"),
+    "split into blocks": (lambda x: jnp.stack(jnp.split(x, len(x) // 4)), "Python branch or loop"),
     "python loop": (python_loop, "lax.scan"),
     "by the length": (lambda x: x / len(x), "depends on the signal's length"),
     "by its parity": (lambda x: x * (len(x) % 2), "depends on the signal's length"),
@@ -81,12 +82,12 @@ REFUSED = {
     "roll, half hidden": (lambda x: jnp.roll(x, 2, 0).at[0].set(0), "last frames"),
     "no time axis": (lambda x: x[:2], "no time axis"),
     "scores": (scores, "two time axes"),
-    "full attention": (lambda x: jax.nn.softmax(scores(x)) @ x, "every later frame"),
+    "full attention": (lambda x: jax.nn.softmax(scores(x)) @ x, "later frames"),
     "causal attention": (
         lambda x: jax.nn.softmax(scores(x), where=np.tri(len(x), dtype=bool)) @ x,
         "earlier frame|no band",
     ),
-    "weak mask": (lambda x: jax.nn.softmax(jnp.where(band(x, 2), scores(x), -10.0)) @ x, "every later frame"),
+    "weak mask": (lambda x: jax.nn.softmax(jnp.where(band(x, 2), scores(x), -10.0)) @ x, "later frames"),
     "attention sink": (
         lambda x: jax.nn.softmax(scores(x), where=band(x, 2) | (grid(x)[1] == 0)) @ x,
         "band|earlier",

@@ -5,6 +5,7 @@ which `vmap` turns into one product for all lanes.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +38,37 @@ class Convolution(Sliding):
             "padding": along_time("padding", pads),
             "rhs_dilation": along_time("rhs_dilation", dilation),
         }
-        return lax.conv_general_dilated(x, fixed[0], **{**self.params, **changed})
+        params, (kernel,) = {**self.params, **changed}, fixed
+        inputs, *taps = (kernel.shape[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+        is_plain = params["batch_group_count"] == max(params["lhs_dilation"]) == 1
+        if (
+            inputs == 1
+            and is_plain
+            and math.prod(taps) <= MOST_TAPS
+            and jnp.issubdtype(x.dtype, jnp.floating)
+        ):
+            return _depthwise(x, kernel, params).astype(node.types[0].dtype)
+        return lax.conv_general_dilated(x, kernel, **params)
+
+
+def _depthwise(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> jax.Array:
+    """A convolution with one input for each output, as shifted products that XLA fuses."""
+    numbers, strides, dilations = (
+        params[key] for key in ("dimension_numbers", "window_strides", "rhs_dilation")
+    )
+    channels_last = lambda spec: (spec[0], *spec[2:], spec[1])
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    kernel = kernel.transpose(*numbers.rhs_spec[2:], *numbers.rhs_spec[1::-1]).astype(wide)
+    pads = [(0, 0, 0), *((*pair, 0) for pair in params["padding"]), (0, 0, 0)]
+    x = lax.pad(x.transpose(channels_last(numbers.lhs_spec)), np.zeros((), x.dtype), pads)
+    terms = []
+    for tap in np.ndindex(kernel.shape[:-2]):
+        behind = np.subtract(kernel.shape[:-2], 1) - tap
+        starts, limits = np.multiply(tap, dilations), x.shape[1:-1] - behind * dilations
+        window = x[:, *map(slice, starts, np.maximum(starts, limits), strides)].astype(wide)
+        window = jnp.repeat(window, kernel.shape[-1] // x.shape[-1], -1)
+        terms.append(window * jnp.expand_dims(kernel[*tap, 0], range(x.ndim - 1)))
+    return sum(terms[1:], terms[0]).transpose(np.argsort(channels_last(numbers.out_spec)))
 
 
 def phases(kernel: jax.Array, shape: Sequence[int], up: int) -> jax.Array:

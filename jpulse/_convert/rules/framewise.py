@@ -68,7 +68,10 @@ def framewise(lowering: Lowering, equation: Equation) -> list[Wire]:
     signals = [x for x in equation.inputs if x.axes]
     if any(x.axis in _MIXED_AXES[equation.name](equation.params, len(x.shape)) for x in signals):
         repair = _REPAIRS.get(equation.name, "apply it along another axis, or to frames cut from the signal")
-        raise needs_whole_signal("it works along the whole time axis", repair)
+        refusal = needs_whole_signal("it works along the whole time axis", repair)
+        # `jnp.convolve` flips the signal rather than the kernel for as long as it is the shorter.
+        refusal.provisional = equation.name == "rev"
+        raise refusal
     return each_frame(lowering, equation)
 
 

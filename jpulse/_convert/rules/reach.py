@@ -163,7 +163,7 @@ def band_of(value: Value, roles: Roles, neutral: Any) -> Band:
     repair = "mask it to a bounded window, or use jpulse.attention, or jnp.cumsum for a running sum"
     for side, which in ((future, "later"), (past, "earlier")):
         if not is_neutral(side):
-            raise Refusal(f"each frame meets every {which} frame, however distant", repair, provisional=True)
+            raise Refusal(f"a frame meets {which} frames however distant they are", repair, provisional=True)
     assert past and future
     sizes = value.sizes(roles.key)
     edges = {
