@@ -146,7 +146,7 @@ class _Block:
         for kind, heads in enumerate(queries):
             for member, pieces in enumerate(heads):
                 for (rows, columns, _), value in zip(self._cover(), pieces):
-                    for i, term in enumerate(matrix_unit.split(value, self.plan.terms)):
+                    for i, term in enumerate(self._split(value)):
                         threads.store(self.q.at[kind, i, self._pulse_of(member)].at[rows, columns], term)
         for half, pieces in enumerate(new):
             for (rows, columns, layout), value in zip(self._cover(), pieces):
@@ -200,7 +200,7 @@ class _Block:
 
         def factors() -> _Factors:
             for strip, column in enumerate(range(0, plan.dim, plan.strip)):
-                left = matrix_unit.split(keys.rows(row, strip), plan.terms)
+                left = self._split(keys.rows(row, strip))
                 right = _right(queries, pl.ds(column, plan.strip))
                 if (real := plan.dim - column) < plan.strip:
                     left = [_keep(_iota(x.shape, 1, _LEFT) < real, x) for x in left]
@@ -232,7 +232,7 @@ class _Block:
         for row, tile in scores.items():
             weights, repeated = jnp.exp(tile - top), -row % TILE
             total += _keep(_iota(tile.shape, 0, _SUM) >= repeated, weights) if repeated else weights
-            for i, term in enumerate(matrix_unit.split(weights.astype(self.plan.dtype), self.plan.terms)):
+            for i, term in enumerate(self._split(weights.astype(self.plan.dtype))):
                 matrix_unit.store_transposed(self.weights.at[i, :, pl.ds(row, TILE)], term)
         plgpu.commit_smem()
         return _Softmax(top, total, [x * share for x in softmax.weighted])
@@ -244,7 +244,7 @@ class _Block:
             values = self._panel(_VALUES).columns(rows, column)
             # A weight of zero does not stop a NaN.
             values = _keep(self._offsets(panel, row, values.shape, 1, _LEFT)[1], values)
-            yield matrix_unit.split(values, self.plan.terms), _right(self.weights, rows)
+            yield self._split(values), _right(self.weights, rows)
 
     def _emit(self, softmax: _Softmax) -> None:
         total = _down_columns(jnp.sum, softmax.total)
@@ -272,6 +272,16 @@ class _Block:
             new = rows + jnp.where(panel == 0, np.int32(-plan.panel), unseen)
             offsets = jnp.where(rows < plan.panel, offsets, new)
         return offsets, window.counts(offsets, self.seat.first, self.seat.stop)
+
+    def _split(self, x: jax.Array) -> list[jax.Array]:
+        if not self.interpret or x.dtype != jnp.float32:
+            return matrix_unit.split(x, self.plan.terms)
+        # The interpreter runs on XLA, which on a GPU drops a cast there and back, and so the small terms.
+        terms = []
+        for _ in range(self.plan.terms):
+            terms.append(lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))
+            x -= terms[-1]
+        return [term.astype(jnp.bfloat16) for term in terms]
 
     def _start(self, panel: jax.Array) -> jax.Array:
         return jnp.minimum(panel * self.plan.panel, self.plan.window.slots - self.plan.panel)

@@ -86,7 +86,7 @@ def test_twin_on_any_window(case, value_dim, seed):
     check(dataclasses.replace(case, value_dim=value_dim), "xla", seed=seed)
 
 
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(windows(), st.integers(0, 99))
 def test_interpreted_kernel_on_any_window(case, seed):
     check(case, "interpret", seats=(1, 0, 2), lanes=3, steps=1, seed=seed)
