@@ -21,8 +21,7 @@ from jpulse.pallas import matrix_unit, threads
 from jpulse.pallas.attention_operands import Rows, Tables
 from jpulse.pallas.attention_panel import SWIZZLED, Panel, gather
 from jpulse.pallas.attention_plan import Plan
-from jpulse.pallas.matrix_unit import _LEFT, _RIGHT, _SUM
-from jpulse.pallas.ring_gemm_kernel import _cover
+from jpulse.pallas.matrix_unit import LEFT, RIGHT, SUM
 from jpulse.pallas.ring_gemm_plan import TILE
 
 _KEYS, _VALUES = range(2)
@@ -203,8 +202,8 @@ class _Block:
                 left = self._split(keys.rows(row, strip))
                 right = _right(queries, pl.ds(column, plan.strip))
                 if (real := plan.dim - column) < plan.strip:
-                    left = [_keep(_iota(x.shape, 1, _LEFT) < real, x) for x in left]
-                    right = [_keep(_iota(x.shape, 0, _RIGHT) < real, x) for x in right]
+                    left = [_keep(_iota(x.shape, 1, LEFT) < real, x) for x in left]
+                    right = [_keep(_iota(x.shape, 0, RIGHT) < real, x) for x in right]
                 yield left, right
 
         return matrix_unit.product(factors(), self.interpret)
@@ -213,10 +212,10 @@ class _Block:
         """A tile's scores from its products: positions, scale, bias and mask."""
         plan, window = self.plan, self.plan.window
         member, query = self._columns()
-        offset, counts = self._offsets(panel, row, product.shape, 0, _SUM)
+        offset, counts = self._offsets(panel, row, product.shape, 0, SUM)
         table_row = jnp.clip(window.table_row(query, offset), 0, window.table_rows - 1)
         if plan.has_position_keys:
-            product += gather(self.position_scores, table_row, _iota(product.shape, 1, _SUM), self.interpret)
+            product += gather(self.position_scores, table_row, _iota(product.shape, 1, SUM), self.interpret)
         scores = product * np.float32(plan.scale)
         if self.tables.bias is not None:
             head = self.head * plan.group + jnp.minimum(member, plan.group - 1)
@@ -231,7 +230,7 @@ class _Block:
         total = softmax.total * share
         for row, tile in scores.items():
             weights, repeated = jnp.exp(tile - top), -row % TILE
-            total += _keep(_iota(tile.shape, 0, _SUM) >= repeated, weights) if repeated else weights
+            total += _keep(_iota(tile.shape, 0, SUM) >= repeated, weights) if repeated else weights
             for i, term in enumerate(self._split(weights.astype(self.plan.dtype))):
                 matrix_unit.store_transposed(self.weights.at[i, :, pl.ds(row, TILE)], term)
         plgpu.commit_smem()
@@ -243,7 +242,7 @@ class _Block:
             rows = pl.ds(row, min(_KEYS_AT_ONCE, self.plan.rows - row))
             values = self._panel(_VALUES).columns(rows, column)
             # A weight of zero does not stop a NaN.
-            values = _keep(self._offsets(panel, row, values.shape, 1, _LEFT)[1], values)
+            values = _keep(self._offsets(panel, row, values.shape, 1, LEFT)[1], values)
             yield self._split(values), _right(self.weights, rows)
 
     def _emit(self, softmax: _Softmax) -> None:
@@ -274,14 +273,7 @@ class _Block:
         return offsets, window.counts(offsets, self.seat.first, self.seat.stop)
 
     def _split(self, x: jax.Array) -> list[jax.Array]:
-        if not self.interpret or x.dtype != jnp.float32:
-            return matrix_unit.split(x, self.plan.terms)
-        # The interpreter runs on XLA, which on a GPU drops a cast there and back, and so the small terms.
-        terms = []
-        for _ in range(self.plan.terms):
-            terms.append(lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))
-            x -= terms[-1]
-        return [term.astype(jnp.bfloat16) for term in terms]
+        return matrix_unit.split(x, self.plan.terms, self.interpret)
 
     def _start(self, panel: jax.Array) -> jax.Array:
         return jnp.minimum(panel * self.plan.panel, self.plan.window.slots - self.plan.panel)
@@ -290,7 +282,7 @@ class _Block:
         """The rows, columns and layout of pieces that cover one head's pulse."""
         plan = self.plan
         vector = min(threads.WIDEST_LOAD // plan.dtype.itemsize, max(plan.dim // threads.LANES, 1))
-        return _cover(plan.window.pulse, plan.dim, threads.power_of_two_within(vector))
+        return threads.cover(plan.window.pulse, plan.dim, threads.power_of_two_within(vector))
 
     def _panel(self, half: int) -> Panel:
         return Panel((self.keys, self.values)[half], self.interpret)
@@ -300,7 +292,7 @@ class _Block:
 
     def _columns(self) -> tuple[jax.Array, jax.Array]:
         """For each score in a tile, its member of the group of heads, and its query in the pulse."""
-        return threads.divide(_iota((TILE, self.plan.queries), 1, _SUM), self.plan.window.pulse)
+        return threads.divide(_iota((TILE, self.plan.queries), 1, SUM), self.plan.window.pulse)
 
     def _query_heads(self) -> list[jax.Array]:
         return [self.head * self.plan.group + member for member in range(self.plan.group)]
@@ -328,4 +320,4 @@ def _keep(mask: jax.Array, x: jax.Array) -> jax.Array:
 
 def _down_columns(reduce: Any, x: jax.Array) -> jax.Array:
     """Reduces each column, and gives the result to all its rows."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(reduce(x, axis=0), x.shape, [1]), _SUM)
+    return plgpu.layout_cast(lax.broadcast_in_dim(reduce(x, axis=0), x.shape, [1]), SUM)

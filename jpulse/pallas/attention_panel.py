@@ -18,7 +18,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref
 
 from jpulse.pallas.attention_plan import STRIP_BYTES
-from jpulse.pallas.matrix_unit import _LEFT, _SUM
+from jpulse.pallas.matrix_unit import LEFT, SUM
 from jpulse.pallas.ring_gemm_plan import TILE, round_up
 
 SWIZZLED = (plgpu.SwizzleTransform(STRIP_BYTES),)  # type: ignore[abstract]
@@ -66,9 +66,7 @@ class Panel:
             return _load(mgpu.memref_transpose(_tiled(ref, strips[0], rows.start, rows.size), (1, 0, 3, 2)))
 
         def one_by_one(ref: Any) -> Any:
-            blank = mgpu.FragmentedArray.splat(
-                mgpu.c(0, ir.F32Type.get()), (TILE, rows.size), _LEFT.to_mgpu()
-            )
+            blank = mgpu.FragmentedArray.splat(mgpu.c(0, ir.F32Type.get()), (TILE, rows.size), LEFT.to_mgpu())
             element = lambda _, at: memref.load(ref, self._place(rows.start, column, at[::-1]))
             return blank.foreach(element, create_array=True)
 
@@ -92,7 +90,7 @@ class Panel:
         scatter(self.ref, value)
 
     def _operand(self, columns: int, load: Any) -> jax.Array:
-        result = plgpu.ShapeDtypeStruct((TILE, columns), self.ref.dtype, layout=_LEFT)
+        result = plgpu.ShapeDtypeStruct((TILE, columns), self.ref.dtype, layout=LEFT)
         inline = plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED),), return_type=result)
         return inline(lambda _, ref: load(ref))(self.ref)
 
@@ -108,9 +106,9 @@ def gather(ref: Any, rows: jax.Array, columns: jax.Array, interpret: bool) -> ja
     """`ref[rows, columns]`, for indices in the layout of a product."""
     if interpret:
         return ref[...][rows, columns]
-    result = plgpu.ShapeDtypeStruct(rows.shape, ref.dtype, layout=_SUM)
+    result = plgpu.ShapeDtypeStruct(rows.shape, ref.dtype, layout=SUM)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), _SUM), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), SUM), return_type=result)
     def load(_: Any, flat: Any, indices: Any) -> Any:
         element = lambda i, _: memref.load(flat, [arith.index_cast(ir.IndexType.get(), i)])
         return indices.foreach(element, create_array=True)
@@ -129,4 +127,4 @@ def _tiled(ref: Any, strip: int, row: int, count: int) -> Any:
 
 
 def _load(tiled: Any) -> Any:
-    return mgpu.FragmentedArray.load_tiled(tiled, STRIP_BYTES, layout=_LEFT.to_mgpu(), optimized=False)
+    return mgpu.FragmentedArray.load_tiled(tiled, STRIP_BYTES, layout=LEFT.to_mgpu(), optimized=False)

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jpulse.pallas.attention_operands import Rows, Tables, Window
-from jpulse.pallas.ring_gemm_plan import _TERMS, TILE, round_up
+from jpulse.pallas.ring_gemm_plan import TERMS, TILE, round_up
 
 STRIP_BYTES = 128
 
@@ -44,7 +44,7 @@ class Plan:
     @property
     def terms(self) -> int:
         """16-bit values that each element is split into for the matrix unit."""
-        return _TERMS[self.precision] if self.dtype == jnp.float32 else 1
+        return TERMS[self.precision] if self.dtype == jnp.float32 else 1
 
     @property
     def term_dtype(self) -> Any:
@@ -123,7 +123,7 @@ class Plan:
         """Why the kernel cannot serve this plan, or None if it can."""
         if self.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
             return f"the kernel takes float32, bfloat16 and float16, not {self.dtype}"
-        if self.dtype == jnp.float32 and self.precision not in _TERMS:
+        if self.dtype == jnp.float32 and self.precision not in TERMS:
             return f"the kernel does not have the precision {self.precision}"
         if self.dim > _WIDEST or self.dim % 8:
             return f"the kernel takes heads up to {_WIDEST} wide that are multiples of 8, not {self.dim}"

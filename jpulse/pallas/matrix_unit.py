@@ -8,43 +8,46 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jpulse.pallas import threads
 
-_LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
-_RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
-_SUM = plgpu.Layout.MMA_ACC(jnp.bfloat16)
+LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
+RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
+SUM = plgpu.Layout.MMA_ACC(jnp.bfloat16)
 
 
-def split(x: jax.Array, terms: int) -> list[jax.Array]:
+def split(x: jax.Array, terms: int, interpret: bool) -> list[jax.Array]:
     """16-bit values that add up to `x`, largest first."""
     if x.dtype != jnp.float32:
         return [x]
-    parts = [x.astype(jnp.bfloat16)]
+    # The interpreter runs on XLA, which on a GPU would drop a cast there and back, and so the small terms.
+    rounded = lambda x: lax.reduce_precision(x, 8, 7) if interpret else x.astype(jnp.bfloat16)
+    parts = [rounded(x)]
     while len(parts) < terms:
         x = x - parts[-1].astype(jnp.float32)
-        parts.append(x.astype(jnp.bfloat16))
-    return parts
+        parts.append(rounded(x))
+    return [part.astype(jnp.bfloat16) for part in parts]
 
 
 def load_left(ref: Any, terms: int, *, transpose: bool, interpret: bool) -> list[jax.Array]:
     """The terms of a matrix in shared memory, or of its transpose, as a left operand."""
     ref = ref.transpose((1, 0)) if transpose else ref
     if not transpose or ref.dtype != jnp.float32:
-        return split(threads.load(ref, _LEFT), terms)
+        return split(threads.load(ref, LEFT), terms, interpret)
     # Only 16-bit values can be transposed by the load itself.
     x = plgpu.layout_cast(threads.load(ref, plgpu.Layout.WGMMA_TRANSPOSED), plgpu.Layout.WGMMA)
-    return split(x if interpret else _as_left(x), terms)
+    return split(x if interpret else _as_left(x), terms, interpret)
 
 
 def _as_left(x: jax.Array) -> jax.Array:
     """Renames the WGMMA layout to the left operand's. Threads hold the same values in the same order."""
-    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=_LEFT)
+    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=LEFT)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)
     def rename(_: Any, x: Any) -> Any:
-        layout = _LEFT.to_mgpu()
+        layout = LEFT.to_mgpu()
         registers = x.registers.reshape(layout.registers_shape(x.shape))
         return type(x)(_registers=registers, _layout=layout, _is_signed=None)
 
@@ -53,12 +56,12 @@ def _as_left(x: jax.Array) -> jax.Array:
 
 def load_right(ref: Any) -> jax.Array:
     """The transpose of a 16-bit matrix in shared memory, as a right operand."""
-    return threads.load(ref.transpose((1, 0)), _RIGHT)
+    return threads.load(ref.transpose((1, 0)), RIGHT)
 
 
 def zeros(shape: tuple[int, int]) -> jax.Array:
     """Zeros in the layout of a product."""
-    return threads.zeros(shape, jnp.float32, _SUM)
+    return threads.zeros(shape, jnp.float32, SUM)
 
 
 def product(operands: Iterable[tuple[list[jax.Array], list[jax.Array]]], interpret: bool) -> jax.Array:

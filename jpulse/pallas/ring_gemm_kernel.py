@@ -149,7 +149,7 @@ class _Block:
 
         self._over_panels(score, None)
         # The first columns again after the last, for the piece that crosses the end of the ring.
-        y, size = self.y.at[pl.ds(0, plan.rows)], _piece_size(plan.window)
+        y, size = self.y.at[pl.ds(0, plan.rows)], threads.piece_size(plan.window)
         plgpu.commit_smem()
         _write(y.at[:, pl.ds(plan.window, size)], _read(y.at[:, pl.ds(0, size)]))
         plgpu.commit_smem()
@@ -223,7 +223,7 @@ class _Block:
     def _over_window(self, use: Callable[[list[jax.Array]], None]) -> None:
         """Calls `use` on the first frames of pieces that cover the window, several at a time."""
         window = self.plan.window
-        size = _piece_size(window)
+        size = threads.piece_size(window)
         groups = pl.cdiv(window, size * _PIECES_AT_ONCE)
         count = pl.cdiv(window, size * groups)
 
@@ -239,12 +239,12 @@ class _Block:
     def _stage(self, pieces: list[Piece], offsets: tuple[Any, ...] = (0,)) -> None:
         """Puts pieces of `a` in shared memory, term by term, at each of `offsets`."""
         for rows, columns, value in pieces:
-            for i, term in enumerate(matrix_unit.split(value, self.plan.terms)):
+            for i, term in enumerate(matrix_unit.split(value, self.plan.terms, self.interpret)):
                 for offset in offsets:
                     threads.store(self.a.at[i, rows, pl.ds(offset + columns.start, columns.size)], term)
 
     def _stage_turned(self, a: Any) -> None:
-        size = _piece_size(self.plan.window)
+        size = threads.piece_size(self.plan.window)
 
         def stage(starts: list[jax.Array]) -> None:
             pieces = [_read(a.at[:, pl.ds(start, size)]) for start in starts]
@@ -258,7 +258,7 @@ class _Block:
     def _zero_a(self, start: int, count: int) -> None:
         """Clears the columns of `a` that meet a panel's padding."""
         if count:
-            for rows, columns, layout in _cover(self.plan.rows, count):
+            for rows, columns, layout in threads.cover(self.plan.rows, count):
                 zeros = threads.zeros((rows.size, columns.size), self.a.dtype, layout)
                 for i in range(self.plan.terms):
                     threads.store(self.a.at[i, rows, pl.ds(start + columns.start, columns.size)], zeros)
@@ -271,22 +271,11 @@ class _Block:
         _write(out, [(rows, columns, jnp.where(self.seated, value, 0)) for rows, columns, value in pieces])
 
 
-def _piece_size(columns: int) -> int:
-    return min(MARGIN, threads.power_of_two_within(columns))
-
-
-def _cover(rows: int, columns: int, vector: int = 1) -> list[tuple[Any, Any, Any]]:
-    """Slices that cover a matrix, each with a layout: a row for each warp, `vector` columns for each lane."""
-    warps, unit = min(threads.WARPS, threads.power_of_two_within(rows)), _piece_size(columns) * vector
-    layout = threads.layout((warps, unit), (1, unit), vector)
-    return [(r, c, layout) for r in threads.spans(rows, warps) for c in threads.spans(columns, unit)]
-
-
 def _read(ref: Any, aligned: bool = False) -> list[Piece]:
     """A matrix in registers. If its rows are `aligned` to 16 bytes here and where it goes, loads are wide."""
     rows, columns = ref.shape
     vector = min(threads.WIDEST_LOAD // ref.dtype.itemsize, columns // threads.LANES) if aligned else 1
-    cover = _cover(rows, columns, threads.power_of_two_within(max(vector, 1)))
+    cover = threads.cover(rows, columns, threads.power_of_two_within(max(vector, 1)))
     return [(r, c, threads.load(ref.at[r, c], layout)) for r, c, layout in cover]
 
 

@@ -18,7 +18,7 @@ _WIDEST = 192  # The copy engine takes 256 columns, padding included.
 _MOST_ROWS = 64
 _LARGEST_SLOT = 8192  # Elements, all of which pass through registers at once.
 # How many bfloat16 terms stand for a float32. Two keep 16 bits, where XLA's default, TF32, keeps 11.
-_TERMS = {None: 2, "default": 2, "bfloat16": 2, "high": 2, "tensorfloat32": 2, "highest": 3, "float32": 3}
+TERMS = {None: 2, "default": 2, "bfloat16": 2, "high": 2, "tensorfloat32": 2, "highest": 3, "float32": 3}
 
 
 def round_up(n: int, multiple: int) -> int:
@@ -49,7 +49,7 @@ class Plan:
     @property
     def terms(self) -> int:
         """16-bit values that each element is split into for the matrix unit."""
-        return _TERMS[self.precision] if self.dtype == jnp.float32 else 1
+        return TERMS[self.precision] if self.dtype == jnp.float32 else 1
 
     @property
     def term_dtype(self) -> Any:
@@ -119,7 +119,7 @@ class Plan:
         """Why the kernel cannot serve this plan, or None if it can."""
         if self.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
             return f"the kernel takes float32, bfloat16 and float16, not {self.dtype}"
-        if self.dtype == jnp.float32 and self.precision not in _TERMS:
+        if self.dtype == jnp.float32 and self.precision not in TERMS:
             return f"the kernel does not have the precision {self.precision}"
         if self.width > _WIDEST or self.width * self.dtype.itemsize % 16:
             return f"the kernel takes widths up to {_WIDEST} that are multiples of 16 bytes, not {self.width}"

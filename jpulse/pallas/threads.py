@@ -89,3 +89,14 @@ def divide(x: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
 def interpreter(interpret: bool) -> Any:
     """The `interpret` argument of a kernel."""
     return plgpu.InterpretGPUParams() if interpret else None
+
+
+def piece_size(columns: int) -> int:
+    return min(MARGIN, power_of_two_within(columns))
+
+
+def cover(rows: int, columns: int, vector: int = 1) -> list[tuple[Any, Any, Any]]:
+    """Slices that cover a matrix, each with a layout: a row for each warp, `vector` columns for each lane."""
+    warps, unit = min(WARPS, power_of_two_within(rows)), piece_size(columns) * vector
+    shares = layout((warps, unit), (1, unit), vector)
+    return [(r, c, shares) for r in spans(rows, warps) for c in spans(columns, unit)]
