@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 TILE = 64  # Rows of the matrix unit's wide side: 16 for each warp.
-MARGIN = 32  # The widest piece that crosses the end of the ring.
+MARGIN = 32  # The widest piece that crosses the end of the ring: a column for each thread of a warp.
 
 _STAGES = 2  # More panels in flight leave room for fewer blocks, which is slower.
 _PANEL_BYTES = 24 * 1024

@@ -92,7 +92,7 @@ def interpreter(interpret: bool) -> Any:
 
 
 def piece_size(columns: int) -> int:
-    return min(MARGIN, power_of_two_within(columns))
+    return min(LANES, power_of_two_within(columns))
 
 
 def cover(rows: int, columns: int, vector: int = 1) -> list[tuple[Any, Any, Any]]:
