@@ -24,7 +24,10 @@ from benchmarks import common
 CHANNELS, TAPS = 64, 3
 DILATIONS = [2**layer for layer in range(8)]
 HISTORIES = [(TAPS - 1) * dilation for dilation in DILATIONS]
-CASES = [(1, 1), (1, 16), (1, 256), (256, 16)]  # Streams, and frames in a pulse.
+CASES = {  # Streams, and frames in a pulse.
+    "cpu": [(1, 1), (1, 16), (1, 256), (256, 16)],
+    "gpu": [(1, 16), (256, 16)],
+}
 FRAMES = 768  # More than the 510 that the stack remembers.
 
 
@@ -197,7 +200,7 @@ def main():
     peers = {name: make for name, make in peers.items() if common.installed(name)}
     methods = {"jpulse": with_jpulse, "jpulse Pool": with_pool, "JAX by hand": by_hand, **peers}
     layers, rows, name = seeded_layers(), [], f"convolutions_{jax.default_backend()}"
-    for streams, pulse in [(2, 16)] if options.quick else CASES:
+    for streams, pulse in [(2, 16)] if options.quick else CASES[jax.default_backend()]:
         for row in time_case(methods, layers, streams, pulse, rounds=1 if options.quick else 12):
             print(
                 "{streams} x {pulse}: {method:12} {us:9.1f} us, error {error:.0e}".format(**row), flush=True
