@@ -5,6 +5,7 @@ with full attention windows. Each side's first frames are checked against the wh
 
 Precisions:
     f32: full float32 products in jpulse. moshi has its defaults, under which its convolutions use TF32.
+        XLA takes minutes to tune these products, so it is run only on request.
     tf32: float32 storage and TF32 products on both sides, which is JAX's default.
     bf16: bfloat16 weights and activations.
 """
@@ -104,11 +105,11 @@ class Side:
 def main():
     parser = common.arguments(__doc__)
     parser.add_argument("--lanes", type=int, nargs="+", help="default: 1 64 256")
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, help="default: all")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, help="default: tf32 bf16")
     parser.add_argument("--peer-python", help="an interpreter that has moshi, if this one does not")
     options = parser.parse_args()
     counts = options.lanes or ([2] if options.quick else [1, 64, 256])
-    precisions = options.precisions or (["f32"] if options.quick else list(PRECISIONS))
+    precisions = options.precisions or (["f32"] if options.quick else ["tf32", "bf16"])
     warm_up = 0 if options.quick else FRAMES_TO_FILL_WINDOW
     timing = {"calls": 1, "rounds": 1} if options.quick else {"calls": 10, "rounds": 5}
 

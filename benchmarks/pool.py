@@ -3,12 +3,14 @@
 Every 80 ms of audio, each stream writes a frame, the pool turns and each stream reads. Streams end, drain and
 are replaced at a rate that makes them last 20 s on average. A load is held if the 99th percentile is under
 80 ms: `turn` is the pool's turn, and `cycle` adds all the writes, reads, opens and closes, made by the same
-thread. A turn is several overlapping batches of one compiled size. Loads are probed from the greatest down,
-and timed where they may hold, with one stream that joins in a used lane checked against the whole-signal
+thread. A turn is several overlapping batches of one compiled size. The greatest load that holds is found
+by bisection. At each load, one stream that joins in a used lane is checked against the whole-signal
 functions. The weights are random.
 """
 
+import bisect
 import concurrent.futures
+import functools
 import sys
 import time
 
@@ -105,29 +107,34 @@ def main():
     facts = {"lanes": lanes, "batch": batch, "start_up_seconds": round(time.perf_counter() - start, 1)}
     print(facts, flush=True)
 
-    rows, held = [], {"turn": 0, "cycle": 0}
-    for size in range(lanes, 0, -batch):
-        crowd.shrink(size)
-        probe = dict(zip(held, np.median([crowd.cycle(size) for _ in range(min(turns, 5))], axis=0).tolist()))
-        print(
-            f"{size} streams: about", {f"{name}_ms": round(ms, 1) for name, ms in probe.items()}, flush=True
-        )
-        if size > batch and all(held[name] or probe[name] >= BUDGET_MS for name in held):
-            continue
-        for _ in range(0 if rows or options.quick else FRAMES_TO_FILL_WINDOW):
-            crowd.cycle(size)
+    rows, held = [], {}
+    for _ in range(0 if options.quick else FRAMES_TO_FILL_WINDOW):
+        crowd.cycle(lanes)
+
+    def misses(size, name):
+        """Times a load, for only as long as it may yet hold."""
         guest, crowd.departures = crowd.visit(size, audio), 0
-        row = {"precision": precision, "streams": size, "turns": turns}
-        for name, times in zip(held, zip(*[crowd.cycle(size) for _ in range(turns)])):
-            row[f"{name}_median_ms"], row[f"{name}_p99_ms"] = np.percentile(times, [50, 99]).round(2).tolist()
-            held[name] = max(held[name], size * (row[f"{name}_p99_ms"] < BUDGET_MS))
+        times = {"turn": [], "cycle": []}
+        while len(times[name]) < turns and np.sum(np.array(times[name]) >= BUDGET_MS) <= turns // 100 + 1:
+            for listed, ms in zip(times.values(), crowd.cycle(size)):
+                listed.append(ms)
+        row = {"precision": precision, "streams": size, "turns": len(times[name])}
+        for part, listed in times.items():
+            row[f"{part}_median_ms"], row[f"{part}_p99_ms"] = (
+                np.percentile(listed, [50, 99]).round(2).tolist()
+            )
         equal, error = check(params, audio, *guest)
         row |= {"departures": crowd.departures, "codes_equal": equal, "audio_error": float(f"{error:.2g}")}
         rows.append(row | {"correct": equal >= least_equal and error <= most_error})
         print(rows[-1], flush=True)
+        if row[f"{name}_p99_ms"] < BUDGET_MS:
+            held[name] = size
         common.save(options.out, f"pool_{precision}", rows, **facts, streams_held=held)
-        if held["cycle"]:
-            break
+        return held.get(name) != size
+
+    for name in ("turn", "cycle"):
+        loads = range(batch, held.get("turn", lanes) + 1, batch)
+        bisect.bisect_left(loads, True, key=functools.partial(misses, name=name))
     print("streams held:", held)
     if not all(row["correct"] for row in rows):
         sys.exit("a stream differs from the whole-signal result")

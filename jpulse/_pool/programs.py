@@ -101,7 +101,9 @@ class Programs:
 
     def _compile(self, seat_counts: Sequence[int], admission_sizes: Sequence[int]) -> None:
         """Traces on this thread, where the caller's JAX settings hold, and compiles side by side."""
-        with concurrent.futures.ThreadPoolExecutor() as threads:
+        # On a GPU, XLA's autotuner stalls and mistimes its candidates when threads compile at once.
+        on_cpu = all(device.platform == "cpu" for device in self._split.device_set)
+        with concurrent.futures.ThreadPoolExecutor(None if on_cpu else 1) as threads:
             start = lambda *job: threads.submit(self._lower(*job).compile)
             turns = {}
             for n in reversed(seat_counts):
