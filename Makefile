@@ -20,18 +20,18 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BIN)/uv:
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet uv
+	$(BIN)/pip install --quiet "pip>=25.1"
 
-INSTALL = $(BIN)/uv pip install --quiet --native-tls --compile-bytecode --python $(BIN)/python
+INSTALL = $(BIN)/pip install --quiet
 
-$(VENV)/.models: pyproject.toml | $(BIN)/uv
+$(VENV)/.models: pyproject.toml | $(BIN)/pip
 	$(INSTALL) "$(JAX)" --editable ".[models]"
 	touch $@
 
 # Silero's package is there for its weights alone, and would bring PyTorch with it.
-$(VENV)/.dev: pyproject.toml | $(BIN)/uv
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) "$(JAX)" --editable ".[models,plot,testing]" --group dev
 	$(INSTALL) --no-deps silero-vad==6.3
 	touch $@

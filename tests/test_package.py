@@ -30,7 +30,8 @@ def imports(path):
 def test_the_core_needs_no_extra_and_importing_it_starts_no_backend():
     # JAX refuses this setting once a backend has started.
     code = "jax.config.update('jax_num_cpu_devices', 3)\n"
-    code += "print(jpulse.pulsify(jax.numpy.cumsum, jpulse.Pulse(2)).run(jax.numpy.ones(jax.device_count('cpu'))))"
+    code += "ones = jax.numpy.ones(jax.device_count('cpu'))\n"
+    code += "print(jpulse.pulsify(jax.numpy.cumsum, jpulse.Pulse(2)).run(ones))"
     assert without_extras(code).stdout == "[1. 2. 3.]\n"
 
 

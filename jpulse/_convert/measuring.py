@@ -12,7 +12,7 @@ from jpulse._convert.lengths import Length, Phase, fit
 from jpulse._convert.nodes.attention import BandProduct
 from jpulse._convert.nodes.edges import Prefix, Resize, Shift
 from jpulse._convert.nodes.framewise import Framewise, Input
-from jpulse._convert.nodes.windows import Regroup
+from jpulse._convert.nodes.windows import Regroup, Window
 from jpulse._convert.refusal import Refusal, varies
 
 _LONGEST_CYCLE = 2**22
@@ -64,6 +64,16 @@ class Measures:
         """Whether signals of unequal length meet at each length, one of them with a single frame."""
         pairs = [(a(lengths), b(lengths)) for a, b in self._equal]
         return np.any([lengths < 0, *((a != b) & ((a == 1) | (b == 1)) for a, b in pairs)], axis=0)
+
+    def widest(self) -> int:
+        """The widest window, pad or crop in the graph, in frames of input."""
+        spans = [(abs(int(length(0))) + 1) / length.rate for length in self.lengths.values()]
+        spans += [frames / length.rate for length, frames in self.needs()]
+        for node in self.lengths:
+            if isinstance(node.op, Window):
+                first, last = node.op.hull(range(node.op.grain()))
+                spans.append((last + 1 - first) / self._rates[node.inputs[0].node])
+        return math.ceil(max(spans))
 
     def needs(self) -> list[tuple[Length, int]]:
         """Signals whose first or last frames are used, each with how many it must have."""

@@ -8,92 +8,27 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jpulse._convert import tracing
-from jpulse._convert.arguments import Signature
 from jpulse._convert.graph import Wire
 from jpulse._convert.lengths import Length, divisors
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.measuring import Measures
 from jpulse._convert.merging import merge
-from jpulse._convert.plan import Plan
 from jpulse._convert.refusal import Refusal
 from jpulse._convert.rules import rule_for
 from jpulse._convert.tracing import Trace, Tracer
-from jpulse._types import STREAMED, role
-from jpulse.pallas.primitive import Implementation
 
 _LONG = 4096  # One trace has at least this many frames, and 64 pulses.
-_FARTHEST = 2**24  # One more is this long, if NumPy-built constants allow.
+FARTHEST = 2**24  # One more is this long, if NumPy-built constants allow.
+_SPECIAL = 16  # Signals of up to this many frames may be a special case in any function.
 _MOST_CONSTANT_BYTES = 2**27
 _MOST_SECONDS_TO_FIND_A_LENGTH = 10
 
 
-def convert(
-    fn: Callable[..., Any], arguments: Sequence[Any], implementation: Implementation
-) -> tuple[Plan, Any]:
-    """The plan of a stream that equals `fn`, and the structure of its results."""
-    tracer = Tracer(fn, Signature(arguments), implementation)
-    try:
-        search = _settle(tracer)
-        return Plan(search.measures, search.padded, search.min_length, implementation), search.base.out_tree
-    except Refusal as refusal:
-        if refusal.provisional and (multiple := _multiple_that_would_do(fn, arguments, tracer.signature)):
-            refusal.repair = (
-                f"declare that the signal is zero-padded to a multiple of {multiple}, "
-                f"with Pulse(..., multiple={multiple})"
-            )
-        if refusal.site is None or refusal.site.line() is None:
-            refusal.line = refusal.line or tracing.first_line(fn)
-        raise refusal.public() from None
-
-
-def _settle(tracer: Tracer) -> "Search":
-    """Short traces are cheap, but a long pad or window hides in them. So it tries longer ones in turn."""
-    shortest, first = max(64, 8 * tracer.signature.frames), None
-    error: Exception | None = None
-    while True:
-        search = Search(tracer, shortest)
-        try:
-            return search.run()
-        except Refusal as refusal:
-            first = first or refusal
-            longer = search.next_shortest() if refusal.provisional else None
-            if longer is None:
-                # Nothing is learned from a function's raising at ever greater lengths.
-                raise (first if refusal.provisional and refusal.site is None else refusal) from None
-        except _NoLength as failure:
-            error = error or failure.error
-            longer = 16 * shortest if shortest < _FARTHEST // 16 and failure.may_be_too_short else None
-            if longer is None:
-                raise first or error from None
-        shortest = longer
-
-
-def _multiple_that_would_do(
-    fn: Callable[..., Any], arguments: Sequence[Any], signature: Signature
-) -> int | None:
-    position = [role(argument) for argument in arguments].index(STREAMED)
-
-    def period_with(multiple: int) -> int | None:
-        (first, *rest), tree = jax.tree.flatten(arguments[position])
-        changed = jax.tree.unflatten(tree, [dataclasses.replace(first, multiple=multiple), *rest])
-        tracer = Tracer(fn, Signature([*arguments[:position], changed, *arguments[position + 1 :]]), None)
-        try:
-            return Search(tracer, max(64, 8 * signature.frames)).run().measures.period
-        except (Refusal, _NoLength):
-            return None
-
-    if signature.pulses[0].multiple % signature.frames == 0 or not (period := period_with(signature.frames)):
-        return None
-    fewer = [m for m in divisors(signature.frames)[:-1] if m % period == 0 and m > 1]
-    return next((m for m in fewer[:4] if period_with(m)), signature.frames)
-
-
 @dataclasses.dataclass
-class _NoLength(Exception):
+class NoLength(Exception):
     """The function raised at every length that was tried."""
 
     error: Exception
@@ -133,6 +68,7 @@ class Search:
         self._explain()
         self._look_far()
         self._look_near()
+        self._check_min_length()
         return self
 
     def next_shortest(self) -> int | None:
@@ -145,7 +81,7 @@ class Search:
             return longer if longer <= max(_LONG, 8 * self.frames) else None
         longer = 32 * self.shortest
         affordable = gain * 2 * longer / self.long.length <= _MOST_CONSTANT_BYTES
-        return longer if affordable and longer <= _FARTHEST // 4 else None
+        return longer if affordable and longer <= FARTHEST // 4 else None
 
     def _first_trace(self) -> tuple[Trace, int]:
         unit = math.lcm(self.frames, self.tracer.signature.pulses[0].multiple)
@@ -164,8 +100,8 @@ class Search:
             if (
                 unrelated and not isinstance(errors[0], AssertionError | ValueError)
             ) or time.monotonic() > deadline:
-                raise _NoLength(errors[0], False)
-        raise _NoLength(errors[0], self.shortest < 2**16)
+                raise NoLength(errors[0], False)
+        raise NoLength(errors[0], self.shortest < 2**16)
 
     def _on_grid(self, length: int) -> int:
         return length + (self.base.length - length) % self.grid
@@ -292,7 +228,7 @@ class Search:
     def _look_far(self) -> None:
         """Looks for anything that changes at a much greater length."""
         (rank, gain), fastest = self.cost, max(x.rate for x in self.measures.lengths.values())
-        reach = min(_FARTHEST, int(2**29 / fastest))
+        reach = min(FARTHEST, int(2**29 / fastest))
         if gain:
             reach = 0 if rank > 1 else min(reach, self.long.length * _MOST_CONSTANT_BYTES // (8 * gain))
         if reach > 4 * self.long.length and (far := self.tracer(self._on_grid(reach))):
@@ -338,6 +274,11 @@ class Search:
         self.min_length = _first_true(
             lambda n: self._explains([int(self._pad(n))]), regular, self.base.length
         )
+
+    def _check_min_length(self) -> None:
+        """Signals shorter than a window or a pad are often special. If longer ones are, that is a branch."""
+        if self.min_length > 2 * self.measures.widest() + _SPECIAL and self.tracer(self.min_length - 1):
+            raise tracing.branches()
 
     def _has_predicted_shape(self, length: int) -> bool:
         padded = int(self._pad(length))

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jpulse._convert import search
 from jpulse._convert.arguments import Prepared
+from jpulse._convert.attempts import convert
 from jpulse._convert.description import Description, describe
 from jpulse._convert.execution import Step, is_done
 from jpulse._convert.nodes.fixed import Argument
-from jpulse._convert.operations import vary_alike
 from jpulse._convert.plan import Plan
 from jpulse._convert.state import StateLayout, StreamState
 from jpulse._convert.weights import Weights
 from jpulse._lanes.lanes import Lanes
 from jpulse._lanes.structure import require_fit, size_in_bytes
 from jpulse._types import SHARED, Chunk, Output
+from jpulse._varying import vary_alike
 from jpulse.pallas.primitive import Implementation, check_implementation
 
 
@@ -46,7 +46,7 @@ def pulsify(fn: Callable[..., Any], *args: Any, implementation: Implementation =
     [3. 5.]
     """
     check_implementation(implementation)
-    return Stream(getattr(fn, "__name__", type(fn).__name__), args, *search.convert(fn, args, implementation))
+    return Stream(getattr(fn, "__name__", type(fn).__name__), args, *convert(fn, args, implementation))
 
 
 class Stream:

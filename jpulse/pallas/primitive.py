@@ -20,6 +20,7 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jpulse._varying import vary_alike
 from jpulse.pallas.platform import device_obstacle, lowering_obstacle
 
 Implementation = Literal["xla", "pallas", "interpret"] | None
@@ -130,7 +131,7 @@ class Call:
 
     def bind(self, *operands: Any) -> tuple[jax.Array, jax.Array]:
         """Applies the primitive, and gives `(ring, out)`."""
-        results = self.kernel.primitive.bind(*_vary_together(operands), call=self)
+        results = self.kernel.primitive.bind(*vary_alike(operands), call=self)
         return results[0] if self.kernel.writes else operands[0], results[-1]
 
     def run(self, function: Callable[..., Any], *operands: Any) -> list[jax.Array]:
@@ -176,13 +177,6 @@ class Call:
 def nested_lanes(outer: Any, inner: Any, count: int) -> Any:
     """The flat index of lane `inner` in block `outer`, for blocks of `count` lanes. Empty stays empty."""
     return jnp.where((outer < 0) | (inner < 0), -1, outer * count + inner)
-
-
-def _vary_together(operands: Sequence[Any]) -> list[Any]:
-    """Under `shard_map`, makes every operand vary over the mesh axes that any of them does."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    missing = [tuple(frozenset.union(*varying) - axes) for axes in varying]
-    return [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(operands, missing)]
 
 
 def _plain(avals: Sequence[Any]) -> tuple[Any, ...]:

@@ -71,6 +71,8 @@ REFUSED = {
     "ramp": (lambda x: x * jnp.linspace(0, 1, len(x))[:, None], "length"),
     "window": (lambda x: x * np.hanning(len(x)).astype("f")[:, None], "no pattern"),
     "short branch": (lambda x: x if len(x) < 20 else 2 * x, "Python branch"),
+    "branch that only moves data": (lambda x: x[::-1] if len(x) < 30 else x, "Python branch"),
+    "branch that only crops": (lambda x: x[1:] if len(x) > 100 else x, "Python branch"),
     "middling branch": (lambda x: x * (2 if len(x) < 1000 else 3), "length"),
     "long branch": (lambda x: x if len(x) < 10**6 else jnp.sin(x), "Python branch"),
     "very long branch": (lambda x: x if x.shape[0] < 10**10 else -x, "Python branch"),
@@ -126,6 +128,6 @@ def test_a_fault_in_the_function_is_raised_as_it_is():
         jpulse.pulsify(lambda x: x @ weights(5, 5), jpulse.Pulse((2, 3)))
 
 
-def test_a_branch_that_only_moves_data_on_short_signals_raises_the_least_length():
-    stream = assert_exact(lambda x: x[::-1] if len(x) < 30 else x, jpulse.Pulse((2, 3)))
-    assert stream.min_length == 30
+def test_a_special_case_for_very_short_signals_raises_the_least_length():
+    stream = assert_exact(lambda x: jnp.pad(x, ((0, max(0, 10 - len(x))), (0, 0))), jpulse.Pulse((2, 3)))
+    assert stream.min_length == 10

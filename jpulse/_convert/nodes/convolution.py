@@ -59,7 +59,7 @@ def _depthwise(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> jax.A
     channels_last = lambda spec: (spec[0], *spec[2:], spec[1])
     wide = jnp.promote_types(x.dtype, jnp.float32)
     kernel = kernel.transpose(*numbers.rhs_spec[2:], *numbers.rhs_spec[1::-1]).astype(wide)
-    pads = [(0, 0, 0), *((*pair, 0) for pair in params["padding"]), (0, 0, 0)]
+    pads = [(0, 0, 0), *((low, high, 0) for low, high in params["padding"]), (0, 0, 0)]
     x = lax.pad(x.transpose(channels_last(numbers.lhs_spec)), np.zeros((), x.dtype), pads)
     terms = []
     for tap in np.ndindex(kernel.shape[:-2]):

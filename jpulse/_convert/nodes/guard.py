@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jpulse._convert.operations import vary_alike
+from jpulse._varying import vary_alike
 
 # Finite, with finite derivatives, on all finite input.
 _HARMLESS = frozenset(

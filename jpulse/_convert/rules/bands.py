@@ -16,9 +16,9 @@ from jpulse._convert.graph import Same, Type, Wire
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.attention import Band, BandProduct
 from jpulse._convert.nodes.framewise import Framewise
+from jpulse._convert.nodes.indexed import Frames
 from jpulse._convert.nodes.positions import Periodic
 from jpulse._convert.nodes.recurrences import identity
-from jpulse._convert.nodes.windows import Frames
 from jpulse._convert.operations import operation
 from jpulse._convert.refusal import Refusal, needs_whole_signal
 from jpulse._convert.rules import softmax

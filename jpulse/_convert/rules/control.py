@@ -10,12 +10,13 @@ import numpy as np
 
 from jpulse._convert import concrete
 from jpulse._convert.build import TIME, shape_of
+from jpulse._convert.derivatives import bodies
 from jpulse._convert.graph import Wire, upstream
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.fixed import Apply, Constant
 from jpulse._convert.nodes.framewise import Framewise
 from jpulse._convert.nodes.recurrences import Cumulative, Scan
-from jpulse._convert.operations import bodies, program, scan_counts
+from jpulse._convert.operations import program, scan_counts
 from jpulse._convert.refusal import Refusal, defining_file, is_jax, needs_whole_signal
 from jpulse._convert.rules.framewise import each_frame
 from jpulse._convert.values import Equation, Value

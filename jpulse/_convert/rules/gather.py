@@ -9,7 +9,7 @@ from jax import lax
 from jpulse._convert import patterns
 from jpulse._convert.graph import Same, Wire
 from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.windows import Gather
+from jpulse._convert.nodes.indexed import Gather
 from jpulse._convert.refusal import Refusal, varies
 from jpulse._convert.rules.edges import lowering_of
 from jpulse._convert.rules.framewise import each_frame

@@ -11,7 +11,7 @@ from jpulse._convert import concrete, patterns
 from jpulse._convert.build import shape_of
 from jpulse._convert.graph import Same
 from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.windows import Rebound
+from jpulse._convert.nodes.indexed import Rebound
 from jpulse._convert.refusal import Refusal
 from jpulse._convert.values import Equation, Value
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from jpulse import _marks
+from jpulse._convert.derivatives import shapes
 from jpulse._convert.graph import Op, Wire
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.attention import Attention
 from jpulse._convert.nodes.positions import Rotary
 from jpulse._convert.nodes.recurrences import LinearRecurrence, UserRule
-from jpulse._convert.operations import shapes
 from jpulse._convert.refusal import Refusal
 from jpulse._convert.rules.framewise import each_frame
 from jpulse._convert.tracing import structure

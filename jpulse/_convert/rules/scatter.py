@@ -11,8 +11,8 @@ from jpulse._convert import patterns
 from jpulse._convert.build import TIME, replaced, shape_of
 from jpulse._convert.graph import Same, Wire
 from jpulse._convert.lowering import Lowering
+from jpulse._convert.nodes.indexed import Scatter
 from jpulse._convert.nodes.recurrences import identity
-from jpulse._convert.nodes.windows import Scatter
 from jpulse._convert.operations import Operation, operation
 from jpulse._convert.refusal import Refusal, needs_whole_signal, varies
 from jpulse._convert.rules.edges import from_start, join, known_starts, lowering_of
