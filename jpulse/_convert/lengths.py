@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+_COARSEST_ROUNDING = 2**18
+_LONGEST_PATTERN = 12
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Length:
@@ -49,11 +52,15 @@ class Length:
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    """`(frames + offset) % over`. A rounding is pinned down by traces on both sides of its jump."""
+    """`(frames + offset) % over`. A rounding is pinned down by traces on both sides of its jump.
+
+    A pattern that is no plain rounding needs them at `every` phase.
+    """
 
     base: Length
     offset: int
     over: int
+    every: bool = False
 
     def __call__(self, length: Any) -> Any:
         return (self.base(length) + self.offset) % self.over
@@ -85,6 +92,18 @@ def fit(
                 period = math.lcm(same_rate[0].period, other.period)
                 ends = pick(same_rate[0](np.arange(period)), other(np.arange(period)))
                 return Length(ends, int(rate * period)), []
+    return _short_pattern(bases[0], bases[0](lengths), seen) if bases[0].rate == rate else None
+
+
+def _short_pattern(base: Length, given: np.ndarray, seen: np.ndarray) -> tuple[Length, list[Phase]] | None:
+    """Any padding that soon repeats, as one rounding on top of another does. It must be seen twice over."""
+    for over in range(2, _LONGEST_PATTERN + 1) if np.ptp(seen - given) < _LONGEST_PATTERN else ():
+        added = np.zeros(over, np.int64)
+        added[given % over] = seen - given
+        if np.array_equal(given + added[given % over], seen):
+            frames = base(np.arange(period := base.period * over))
+            length = Length(frames + added[frames % over], int(base.rate * period))
+            return length, [Phase(base, 0, 2 * over, every=True)]
     return None
 
 
@@ -108,9 +127,6 @@ def _roundings(
         arc = np.roll(fitting, -1 - int(np.argmax(np.diff(fitting, append=fitting[0] + over))))
         offset = likely % over if likely is not None and likely % over in arc else int(arc[len(arc) // 2])
         yield base.floored(times, offset, over).plus(int(constants[offset, 0])), Phase(base, offset, over)
-
-
-_COARSEST_ROUNDING = 2**18
 
 
 def divisors(n: int) -> list[int]:

@@ -198,11 +198,14 @@ class Search:
 
     def _wanted(self) -> list[int]:
         """Few lengths that put every rounding at both its extremes."""
-        lengths = self.base.length + np.arange(math.lcm(self.measures.cycle, self.multiple))
+        lengths = self.base.length + np.arange(2 * math.lcm(self.measures.cycle, self.multiple))
         accepted, seen, wishes = self._accepts(lengths), np.array(list(self.traces)), {}
         for phase in self.measures.phases:
             phases = phase(lengths)
-            for extreme in {phases[accepted].min(), phases[accepted].max()} - set(phase(seen)):
+            telling = (
+                set(phases[accepted]) if phase.every else {phases[accepted].min(), phases[accepted].max()}
+            )
+            for extreme in telling - set(phase(seen)):
                 wish = accepted & (phases == extreme)
                 wishes[wish.tobytes()] = wish
             # A length that seems not to fit may yet be cropped or padded to fit.

@@ -73,6 +73,10 @@ def codec_conv(x, stride, mode):
     return conv(pad(x, stride, extra, mode), 2 * stride, "VALID", stride)
 
 
+def to_multiple(x, multiple):
+    return pad(x, 0, -len(x) % multiple) if len(x) % multiple else x
+
+
 def valid_stack(x):
     h = jnp.tanh(pad(x, 7, 0) + 1)
     for dilation in (1, 2, 4):
@@ -183,6 +187,8 @@ KINDS = {
     "pad to a multiple": Kind(lambda x: conv(pad(x, 0, -len(x) % 8), 3, "SAME"), 1),
     "pad only if needed": Kind(lambda x: (pad(x, 0, 1) if len(x) % 2 else x).reshape(-1, 6)),
     "edge pad only if needed": Kind(lambda x: conv(pad(x, 0, 1, "edge") if len(x) % 2 else x, 3, "SAME"), 1),
+    "two pads, each only if needed": Kind(lambda x: to_multiple(to_multiple(x, 3), 2), 5),
+    "pad off the pulse": Kind(lambda x: pad(to_multiple(x, 4), 2, 3, "symmetric"), 3),
     "codec convs": Kind(lambda x: codec_conv(codec_conv(x, 3, "constant"), 2, "edge"), 6, delay=0, least=1),
     "reflecting codec conv": Kind(lambda x: codec_conv(x, 4, "reflect"), 4),
     "prefix and suffix": Kind(lambda x: jnp.concatenate([weights(3, 3), weights(1, 3), x, weights(2, 3)])),

@@ -137,7 +137,7 @@ def test_lanes_out_of_range_are_refused_or_touch_nothing():
 
 def test_a_state_that_does_not_fit_shows_both_structures():
     lanes, (init, _) = jpulse.Lanes(*steps.ring(10), 2), steps.ring(20)
-    with pytest.raises(ValueError, match=r"(?s)expected: .*float32\[7, 2, 8\].*given: .*float32\[12, 2, 8\]"):
+    with pytest.raises(ValueError, match=r"(?s)expected: .*float32\[7, 16\].*given: .*float32\[12, 16\]"):
         lanes.put(lanes.init(), 0, init())
     with pytest.raises(ValueError, match="not a state of these lanes"):
         lanes.step(init(), chunks(2))

@@ -38,7 +38,7 @@ def test_a_turn_steps_each_ready_stream_by_one_pulse(pool):
         b.write([])
         c.write(signal(PULSE))
         assert repr(pool) == "Pool(3 of 3 lanes open, 2 ready, seat_counts=(1, 2))"
-        assert repr(a) == f"Handle(lane {a.lane}, open, 12 frames written, 3 pulses waiting, 0 unread)"
+        assert repr(a) == f"Handle(lane {a.lane}, open, 12 frames written, 3 pulses waiting, 0 pulses unread)"
         b.write(signal(1))
         assert [pool.turn(), pool.turn()] == [3, 1]
         assert (a.read().shape, b.read().shape) == ((2 * PULSE - LAG, *FRAME), (0, *FRAME))
