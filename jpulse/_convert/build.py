@@ -11,6 +11,7 @@ from jpulse._convert.graph import Node, Op, Same, Source, Type, Wire
 from jpulse._convert.nodes.edges import Prefix, Resize, Shift
 from jpulse._convert.nodes.fixed import Apply, Constant, First, Last
 from jpulse._convert.nodes.framewise import Framewise
+from jpulse._convert.nodes.guard import HARMLESS
 from jpulse._convert.operations import Operation
 from jpulse._convert.refusal import Refusal, Site, needs_whole_signal, varies
 
@@ -78,7 +79,7 @@ class Builder:
         def call(frames: int, *arrays: Any) -> list[Any]:
             return [function(*arrays, tuple(frames if n == TIME else n for n in shape), *static)]
 
-        operation = Operation("reshape", (function, shape, static), call)
+        operation = Operation(HARMLESS, (function, shape, static), call)
         dtype = inputs[0].type.dtype if dtype is None else dtype
         if TIME not in shape:
             return self.fixed(Apply(operation), inputs, Type(shape, dtype))

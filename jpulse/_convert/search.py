@@ -40,6 +40,7 @@ class Search:
 
     Attributes:
         base: the first trace. Lengths that differ from its own by a multiple of `grid` are accepted too.
+        cost: the most time axes on any array, and the bytes that constants gain by the long trace.
         traces: all that the graph has to explain.
         multiple: the function insists, by raising, on lengths that differ from the base's by this.
     """
@@ -52,7 +53,7 @@ class Search:
         self.traces: dict[int, Trace] = {}
         self.tried: set[int] = set()
         self.multiple = 1
-        self.cost = (0, 0)
+        self.cost: tuple[int, int] | None = None
 
     def run(self) -> "Search":
         self.base, self.grid = self._first_trace()
@@ -73,9 +74,9 @@ class Search:
 
     def next_shortest(self) -> int | None:
         """Where the next attempt starts, if one is affordable."""
-        rank, gain = self.cost
-        if not hasattr(self, "long"):
+        if self.cost is None:
             return None
+        rank, gain = self.cost
         if rank > 1:
             longer = 4 * self.shortest if self.shortest >= 1024 else 1024
             return longer if longer <= max(_LONG, 8 * self.frames) else None
@@ -230,7 +231,7 @@ class Search:
 
     def _look_far(self) -> None:
         """Looks for anything that changes at a much greater length."""
-        (rank, gain), fastest = self.cost, max(x.rate for x in self.measures.lengths.values())
+        (rank, gain), fastest = self.cost or (0, 0), max(x.rate for x in self.measures.lengths.values())
         reach = min(FARTHEST, int(2**29 / fastest))
         if gain:
             reach = 0 if rank > 1 else min(reach, self.long.length * _MOST_CONSTANT_BYTES // (8 * gain))

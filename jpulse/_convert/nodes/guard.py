@@ -14,8 +14,10 @@ from jax.interpreters import ad, batching, mlir
 
 from jpulse._varying import vary_alike
 
+HARMLESS = "harmless"  # The name of any operation that a rule vouches for.
+
 # Finite, with finite derivatives, on all finite input.
-_HARMLESS = frozenset(
+_SMOOTH = frozenset(
     """
     abs add add_any and argmax argmin atan broadcast_in_dim ceil clamp complex concatenate conj
     conv_general_dilated convert_element_type copy cos cumsum dot_general dynamic_slice erf eq fft floor ge
@@ -29,7 +31,7 @@ _ON_MATRICES = ("cholesky", "lu", "triangular_solve", "custom_linear_solve", "ei
 
 def needs_guard(name: str) -> bool:
     """Whether the operation might be singular somewhere."""
-    return name not in _HARMLESS
+    return name != HARMLESS and name not in _SMOOTH
 
 
 def guard(x: jax.Array, valid: jax.Array, axis: int | None, name: str = "") -> jax.Array:

@@ -13,7 +13,7 @@ from jpulse._convert.graph import Same, Wire
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.windows import Resample
 from jpulse._convert.refusal import Refusal, needs_whole_signal, varies
-from jpulse._convert.rules.framewise import each_frame, only_frame
+from jpulse._convert.rules.framewise import each_frame, each_frame_or_fixed, only_frame
 from jpulse._convert.values import Equation, Value, constant
 
 _MOST_REPEATS = 2**20
@@ -89,14 +89,7 @@ def dynamic_slice(lowering: Lowering, equation: Equation) -> list[Wire]:
         piece = lowering.value(lowering.cut(lowering.wire(x), starts, np.add(starts, sizes).tolist()))
     else:
         piece = x
-    return lowering_of(lowering, equation, [piece, *from_start(lowering, indices, x.axis)])
-
-
-def lowering_of(lowering: Lowering, equation: Equation, inputs: Sequence[Value]) -> list[Wire]:
-    """An equation that does not mix frames, on inputs that may have lost their time axis."""
-    if any(x.axes for x in inputs):
-        return each_frame(lowering, equation, inputs)
-    return lowering.apply(Equation(equation.eqns, inputs, equation.site, equation.outputs))
+    return each_frame_or_fixed(lowering, equation, [piece, *from_start(lowering, indices, x.axis)])
 
 
 def split(lowering: Lowering, equation: Equation) -> list[Wire | Refusal]:

@@ -119,6 +119,13 @@ def each_frame(lowering: Lowering, equation: Equation, inputs: Sequence[Value] |
     return [next(results) if x.axes else summary for x in equation.outputs]
 
 
+def each_frame_or_fixed(lowering: Lowering, equation: Equation, inputs: Sequence[Value]) -> list[Wire]:
+    """An equation that does not mix frames, on inputs that may have lost their time axis."""
+    if any(x.axes for x in inputs):
+        return each_frame(lowering, equation, inputs)
+    return lowering.apply(Equation(equation.eqns, inputs, equation.site, equation.outputs))
+
+
 def only_frame(lowering: Lowering, wire: Wire) -> Wire | None:
     """The one frame that a signal is a broadcast of, as a fixed value."""
     nodes = upstream([wire], stop=lambda node: not node.is_signal)

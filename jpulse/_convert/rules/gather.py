@@ -11,8 +11,7 @@ from jpulse._convert.graph import Same, Wire
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.indexed import Gather
 from jpulse._convert.refusal import Refusal, varies
-from jpulse._convert.rules.edges import lowering_of
-from jpulse._convert.rules.framewise import each_frame
+from jpulse._convert.rules.framewise import each_frame, each_frame_or_fixed
 from jpulse._convert.rules.indices import TimeIndices
 from jpulse._convert.values import Equation
 
@@ -29,7 +28,7 @@ def gather(lowering: Lowering, equation: Equation) -> list[Wire]:
     if x.axis not in numbers.start_index_map:
         if extents != sizes:
             x = lowering.value(lowering.cut(lowering.wire(x), [0] * len(sizes), extents))
-        return lowering_of(lowering, equation, [x, indices])
+        return each_frame_or_fixed(lowering, equation, [x, indices])
     time = TimeIndices(lowering, indices, numbers.start_index_map.index(x.axis))
     fills = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     for trace, places in time.places.items():
@@ -40,7 +39,7 @@ def gather(lowering: Lowering, equation: Equation) -> list[Wire]:
             raise varies("whether its indices are in range")
         starts, ends = ([int(pick(time.places[t])) for t in range(len(sizes))] for pick in (np.min, np.max))
         piece = lowering.cut(lowering.wire(x), starts, np.add(ends, extents).tolist())
-        return lowering_of(lowering, equation, [lowering.value(piece), time.from_zero(starts)])
+        return each_frame_or_fixed(lowering, equation, [lowering.value(piece), time.from_zero(starts)])
     if len(set(extents)) > 1:
         raise varies("the size of what it takes")
     if extents[0] == 1 and time.count_frames(sizes):

@@ -13,6 +13,7 @@ from jpulse._convert.graph import Op, Wire
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.edges import Resize
 from jpulse._convert.nodes.framewise import Framewise
+from jpulse._convert.nodes.guard import HARMLESS
 from jpulse._convert.nodes.windows import Regroup
 from jpulse._convert.refusal import Refusal, varies
 from jpulse._convert.values import Equation, Value
@@ -82,7 +83,7 @@ def _skewed(lowering: Lowering, cropping: Equation, out: Value) -> Wire:
 
 def _only_reshapes(op: Op) -> bool:
     return isinstance(op, Regroup) or (
-        isinstance(op, Framewise) and op.operation.name == "reshape" and op.operation.key[0] is jnp.reshape
+        isinstance(op, Framewise) and op.operation.name == HARMLESS and op.operation.key[0] is jnp.reshape
     )
 
 

@@ -15,8 +15,8 @@ from jpulse._convert.nodes.indexed import Scatter
 from jpulse._convert.nodes.recurrences import identity
 from jpulse._convert.operations import Operation, operation
 from jpulse._convert.refusal import Refusal, needs_whole_signal, varies
-from jpulse._convert.rules.edges import from_start, join, known_starts, lowering_of
-from jpulse._convert.rules.framewise import each_frame
+from jpulse._convert.rules.edges import from_start, join, known_starts
+from jpulse._convert.rules.framewise import each_frame, each_frame_or_fixed
 from jpulse._convert.rules.indices import TimeIndices
 from jpulse._convert.values import Equation, Value
 
@@ -58,7 +58,7 @@ def _in_stretch(
         whole = lowering.value(lowering.reshape(lowering.wire(whole), stretch.shape))
     if whole is None or whole.shapes != stretch.shapes:
         changed = Equation(equation.eqns, equation.inputs, equation.site, [stretch])
-        whole = lowering.value(lowering_of(lowering, changed, [cut(starts, ends), *rest])[0])
+        whole = lowering.value(each_frame_or_fixed(lowering, changed, [cut(starts, ends), *rest])[0])
     return join(lowering, [cut([0] * len(sizes), starts), whole, cut(ends, sizes)], x.axis)
 
 
