@@ -55,6 +55,19 @@ def seconds_per_step(step, state, *args, **options):
     return seconds_per_call(call, jax.block_until_ready, **options)
 
 
+def through_pool(pool):
+    """Opens every lane, and returns a function that writes a chunk to each, turns, and reads them all."""
+    handles = [pool.open() for _ in range(pool.lanes)]
+
+    def turn(chunks):
+        for handle, chunk in zip(handles, chunks):
+            handle.write(chunk)
+        pool.turn()
+        return [handle.read() for handle in handles]
+
+    return turn
+
+
 def copy_bandwidth(size=2**29):
     """Bytes read plus written per second by a pass over `size` float32 values."""
     import jax

@@ -83,16 +83,7 @@ def with_jpulse(layers, streams, pulse):
 
 def with_pool(layers, streams, pulse):
     stream = jpulse.pulsify(model, layers, jpulse.Pulse((CHANNELS, pulse), axis=1))
-    pool = jpulse.Pool(stream, layers, lanes=streams)
-    handles = [pool.open() for _ in range(streams)]
-
-    def call(x):
-        for handle, chunk in zip(handles, x):
-            handle.write(chunk)
-        pool.turn()
-        return [handle.read() for handle in handles]
-
-    return call
+    return common.through_pool(jpulse.Pool(stream, layers, lanes=streams))
 
 
 def by_hand(layers, streams, pulse):

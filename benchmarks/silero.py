@@ -35,16 +35,8 @@ def with_lanes(stream, params, count):
 
 def with_pool(stream, params, count):
     """Includes the buffering of each stream, which the other two leave to their caller."""
-    pool = jpulse.Pool(stream, params, lanes=count)
-    handles = [pool.open() for _ in range(count)]
-
-    def turn(frames):
-        for handle, frame in zip(handles, frames):
-            handle.write(frame)
-        pool.turn()
-        return np.concatenate([handle.read() for handle in handles])
-
-    return turn
+    turn = common.through_pool(jpulse.Pool(stream, params, lanes=count))
+    return lambda frames: np.concatenate(turn(frames))
 
 
 def with_onnxruntime(count):

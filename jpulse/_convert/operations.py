@@ -46,18 +46,15 @@ class _Size:
     plus: int
 
 
-def operation(eqns: Sequence[Any], sizes: Sizes = None, **overrides: Any) -> Operation:
-    """One equation from each trace, and the frames that it works on there. Overrides replace parameters."""
+def operation(eqns: Sequence[Any], sizes: Sizes = None) -> Operation:
+    """One equation from each trace, and the frames that it works on there."""
     name = eqns[0].primitive.name
     if name in CALLS:
         return program([eqn.params[CALLS[name]] for eqn in eqns], sizes)
     if name in _WITH_BODIES:
         return _WITH_BODIES[name](eqns, sizes)
     primitive, first = eqns[0].primitive, eqns[0].params
-    params = {
-        key: overrides[key] if key in overrides else _template(key, [eqn.params[key] for eqn in eqns], sizes)
-        for key in first
-    }
+    params = {key: _template(key, [eqn.params[key] for eqn in eqns], sizes) for key in first}
 
     def function(frames: int, *arrays: Any) -> Sequence[Any]:
         resolved = {key: _resolve(value, frames) for key, value in params.items()}
@@ -76,11 +73,6 @@ _FOLLOW_PRECISION: dict[str, Callable[..., Any]] = {
     "dot_general": lax.dot_general,
     "conv_general_dilated": lax.conv_general_dilated,
 }
-
-
-def frames_times(times: int = 1) -> Any:
-    """Stands for a multiple of the number of frames in an override."""
-    return _Size(times, 0)
 
 
 def _template(key: str, values: Sequence[Any], sizes: Sizes) -> Any:

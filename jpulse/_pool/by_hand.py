@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jpulse._convert.nodes.guard import keep
 from jpulse._lanes.arguments import split
 from jpulse._lanes.lanes import Lanes
 from jpulse._types import SHARED, STREAMED, Chunk, Output, PerLane, Pulse, role
@@ -144,9 +145,8 @@ class _Ending:
         length = jnp.where(ended, 0, jnp.clip(length, 0, self._pulse))
 
         def silenced(pulse: Pulse, x: Any) -> jax.Array:
-            return _keep(
-                x, jnp.arange(pulse.frames, dtype=jnp.int32) < self._share(length, pulse.frames), pulse.axis
-            )
+            real = jnp.arange(pulse.frames, dtype=jnp.int32) < self._share(length, pulse.frames)
+            return keep(real, jnp.asarray(x), 0, pulse.axis)
 
         marked = zip(self._arguments, args, strict=True)
         inner, out = self._step(
@@ -160,7 +160,7 @@ class _Ending:
         for i, (y, output) in enumerate(zip(jax.tree.leaves(out), self._outputs)):
             frame = jnp.arange(output.pulse, dtype=jnp.int32)
             valid = (frame >= start[i]) & (frame < start[i] + count[i])
-            chunks.append(Chunk(_keep(y, valid, output.axis), valid))
+            chunks.append(Chunk(keep(valid, jnp.asarray(y), 0, output.axis), valid))
         counters = jnp.concatenate(
             [(length < self._pulse).astype(jnp.int32)[None], early - start, owed - count]
         )
@@ -170,8 +170,3 @@ class _Ending:
         """`ceil(length * frames / pulse)`, in lowest terms so that it stays inside an int32."""
         common = int(np.gcd(frames, self._pulse))
         return -(-length * (frames // common) // (self._pulse // common))
-
-
-def _keep(x: Any, valid: jax.Array, axis: int) -> jax.Array:
-    x = jnp.asarray(x)
-    return jax.lax.select(jax.lax.broadcast_in_dim(valid, x.shape, (axis,)), x, jnp.zeros_like(x))

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jpulse
+from jpulse.models._audio import one_channel
 from jpulse.models._mimi_weights import (
     CODEBOOK_SIZE,
     CODEBOOKS,
@@ -38,12 +39,7 @@ def encode(params: Params, audio: ArrayLike, codebooks: int = 8) -> jax.Array:
 
 def latents(params: Params, audio: ArrayLike) -> jax.Array:
     """`audio[samples]` to the `[ceil(samples / FRAME), 512]` vectors that `quantize` turns into codes."""
-    audio = jnp.asarray(audio)
-    if audio.ndim != 1 or not audio.size or not jnp.issubdtype(audio.dtype, jnp.floating):
-        raise ValueError(
-            f"Mimi takes one channel of floats, [samples], not {audio.dtype}{list(audio.shape)}. "
-            "Use jax.vmap for a batch."
-        )
+    audio = one_channel("Mimi", audio)
     return _encoder(params["encoder"], audio)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jpulse.models import _checkpoint
+from jpulse.models._audio import one_channel
 
 __all__ = ["FRAME", "SAMPLE_RATE", "load", "speech_probability"]
 
@@ -54,12 +55,7 @@ def load(path: _checkpoint.Source | None = None) -> Params:
 
 def speech_probability(params: Params, audio: ArrayLike) -> jax.Array:
     """`audio[samples]` to `[ceil(samples / FRAME)]` probabilities. Zeros complete the last frame."""
-    audio = jnp.asarray(audio)
-    if audio.ndim != 1 or not audio.size or not jnp.issubdtype(audio.dtype, jnp.floating):
-        raise ValueError(
-            f"Silero takes one channel of floats, [samples], not {audio.dtype}{list(audio.shape)}. "
-            "Use jax.vmap for a batch."
-        )
+    audio = one_channel("Silero", audio)
     return _detect(params, audio)
 
 

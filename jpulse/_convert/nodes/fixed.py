@@ -56,10 +56,7 @@ class First(Op):
         return self.frames
 
     def schedule(self, node: Node, plan: "Plan") -> Schedule:
-        return self.watch(node.inputs[0], plan)
-
-    def watch(self, wire: Wire, plan: "Plan") -> Schedule:
-        """What `latch` needs."""
+        (wire,) = node.inputs
         pulse, delay = plan.pulse(wire.node), plan.delay(wire)
         ready = max(plan.schedules[wire.node].ready, (self.frames - 1 + delay) // pulse)
         return Schedule(0, [Read(wire, -delay, pulse)], ready, [wire.type.of(self.frames)])
