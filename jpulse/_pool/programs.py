@@ -13,7 +13,7 @@ from jpulse._lanes.arguments import is_array, split
 from jpulse._lanes.lanes import Lanes
 from jpulse._lanes.structure import require_fit, shapes_of
 from jpulse._pool.ports import Ports, is_key
-from jpulse._pool.staging import Staging
+from jpulse._pool.staging import PINNED, Staging
 from jpulse._types import PER_LANE, SHARED, STREAMED, Chunk
 
 _ADMISSION_SIZES = (2, 32)
@@ -44,7 +44,7 @@ class Programs:
         self._shared = jax.device_put(arrays, self._whole)
         self._state = jax.jit(self._lanes.init, out_shardings=self._split)()
         self._one = jax.eval_shape(self._init_lane)
-        self._staging = Staging(ports.input_records, len(devices), seat_counts)
+        self._staging = Staging(ports.input_records, devices, seat_counts)
         self._compile(seat_counts, sorted({min(n, lanes) for n in _ADMISSION_SIZES}))
 
     def sections(self, seats: int) -> list[np.ndarray]:
@@ -55,7 +55,6 @@ class Programs:
         """Starts the batch in `sections`. The result has one output record for each seat."""
         self._state, records = self._turns[seats](self._state, self._shared, self._staging.current(seats)[0])
         self._staging.swap()
-        records.copy_to_host_async()
         return records
 
     def admit(self, arrivals: dict[int, list[np.ndarray]]) -> None:
@@ -97,7 +96,12 @@ class Programs:
         return jax.tree.map(lanes, self._one)
 
     def _lower(self, function: Callable[..., Any], *args: Any) -> Any:
-        return jax.jit(function, donate_argnums=0, out_shardings=self._split).lower(self._state_type(), *args)
+        """`function` gives the next state, and whatever goes to the host."""
+        args = self._state_type(), *args
+        # JAX cannot lower ordered effects, such as a callback's, together with a result in pinned memory.
+        has_effects = jax.make_jaxpr(function)(*args).effects
+        places = self._split, self._split if has_effects else self._split.with_memory_kind(PINNED)
+        return jax.jit(function, donate_argnums=0, out_shardings=places).lower(*args)
 
     def _compile(self, seat_counts: Sequence[int], admission_sizes: Sequence[int]) -> None:
         """Traces on this thread, where the caller's JAX settings hold, and compiles side by side."""

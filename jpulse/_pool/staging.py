@@ -1,13 +1,15 @@
 """The host buffers from which a batch goes to the device in one transfer."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jpulse._pool.record import Record
 
-_ALIGNMENT = 64  # XLA's CPU backend reads a buffer in place if it starts at a multiple of this.
+PINNED = "pinned_host"  # Host memory that a device reads and writes directly, with no copy on the way.
 
 
 class Staging:
@@ -17,7 +19,7 @@ class Staging:
     then their pulses of each input.
     """
 
-    def __init__(self, inputs: Sequence[Record], devices: int, seat_counts: Sequence[int]) -> None:
+    def __init__(self, inputs: Sequence[Record], devices: Sequence[Any], seat_counts: Sequence[int]) -> None:
         self._widths = [1, 1, *(record.words for record in inputs)]
         self._buffers = [self._views(devices, seat_counts) for _ in range(2)]
 
@@ -37,9 +39,17 @@ class Staging:
             start += seats * width
         return [*(x[..., 0].view(np.int32) for x in sections[:2]), *sections[2:]]
 
-    def _views(self, devices: int, seat_counts: Sequence[int]) -> dict[int, Any]:
-        seat_words = devices * sum(self._widths)
-        words = np.zeros(max(seat_counts) * seat_words + _ALIGNMENT // 4, np.uint32)
-        words = words[-words.ctypes.data % _ALIGNMENT // 4 :]
-        batches = {seats: words[: seats * seat_words].reshape(devices, -1) for seats in seat_counts}
+    def _views(self, devices: Sequence[Any], seat_counts: Sequence[int]) -> dict[int, Any]:
+        seat_words = len(devices) * sum(self._widths)
+        words = _pinned_words(max(seat_counts) * seat_words, devices[0])
+        batches = {seats: words[: seats * seat_words].reshape(len(devices), -1) for seats in seat_counts}
         return {seats: (packed, self.split(packed)) for seats, packed in batches.items()}
+
+
+def _pinned_words(count: int, device: Any) -> np.ndarray:
+    """Writable zeros in pinned memory. JAX allocates it, as an array that nothing else ever sees."""
+    place = jax.sharding.make_single_device_sharding(device, memory_kind=PINNED)
+    owner = jax.device_put(np.zeros(count, np.uint32), place).block_until_ready()
+    memory: Any = (ctypes.c_uint32 * count).from_address(owner.unsafe_buffer_pointer())
+    memory.owner = owner  # Every view holds `memory`, and so keeps the allocation.
+    return np.frombuffer(memory, np.uint32)
