@@ -99,12 +99,12 @@ class Builder:
     def transpose(self, wire: Wire, order: Sequence[int]) -> Wire:
         if list(order) == sorted(order):
             return wire
-        return self.each_frame(_transpose, [wire], [shape_of(wire)[axis] for axis in order], tuple(order))
+        return self.each_frame(transposed, [wire], [shape_of(wire)[axis] for axis in order], tuple(order))
 
     def cast(self, wire: Wire, dtype: Any) -> Wire:
         if wire.type.dtype == dtype:
             return wire
-        return self.each_frame(_cast, [wire], shape_of(wire), dtype, dtype=dtype)
+        return self.each_frame(cast, [wire], shape_of(wire), dtype, dtype=dtype)
 
     def grouped(self, wire: Wire, *groups: Sequence[int]) -> Wire:
         """Puts time first, then merges each group of axes into one."""
@@ -117,7 +117,7 @@ class Builder:
     def take(self, wire: Wire, axis: int, picks: Sequence[int]) -> Wire:
         """Some entries along an axis that is not time."""
         shape = replaced(shape_of(wire), axis, len(picks))
-        return self.each_frame(_take, [wire], shape, axis, tuple(map(int, picks)))
+        return self.each_frame(taken, [wire], shape, axis, tuple(map(int, picks)))
 
     def first(self, wire: Wire, frames: int) -> Wire:
         """The first frames of a signal, as a fixed value."""
@@ -209,15 +209,15 @@ def replaced(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
     return (*items[:index], item, *items[index + 1 :])
 
 
-def _transpose(x: Any, shape: Any, order: tuple[int, ...]) -> Any:
+def transposed(x: Any, shape: Any, order: tuple[int, ...]) -> Any:
     return lax.transpose(x, order)
 
 
-def _cast(x: Any, shape: Any, dtype: Any) -> Any:
+def cast(x: Any, shape: Any, dtype: Any) -> Any:
     return lax.convert_element_type(x, dtype)
 
 
-def _take(x: Any, shape: Any, axis: int, picks: tuple[int, ...]) -> Any:
+def taken(x: Any, shape: Any, axis: int, picks: tuple[int, ...]) -> Any:
     if picks == tuple(range(picks[0], picks[0] + len(picks))):
         return lax.slice_in_dim(x, picks[0], picks[0] + len(picks), axis=axis)
     return jnp.take(x, np.array(picks), axis, mode="clip")

@@ -7,11 +7,13 @@ import linecache
 import math
 import os
 import textwrap
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
 
+from jpulse._convert.fusion import Fusion
 from jpulse._convert.graph import Node, Wire
 from jpulse._convert.plan import Plan
 from jpulse._convert.state import StateLayout
@@ -153,19 +155,24 @@ def _source(node: Node) -> str:
     return textwrap.shorten(text, 48, placeholder=" ...")
 
 
-def describe(name: str, plan: Plan, layout: StateLayout) -> Description:
+def describe(name: str, plan: Plan, layout: StateLayout, work: Sequence[Node | Fusion]) -> Description:
     """Each history is listed with the op that looks furthest back into it."""
     histories: dict[Node | None, list[Wire]] = {}
     for wire, history in plan.histories.items():
         histories.setdefault(history.reader, []).append(wire)
     rate = lambda node: Fraction(plan.pulse(node if node.is_signal else node.inputs[0].node), plan.frames)
+    fusions = {item.history: item for item in work if isinstance(item, Fusion)}
+
+    def explain(wire: Wire) -> str:
+        history = plan.histories[wire]
+        return fusions[wire].explain() if wire in fusions else history.op.explain(history.chunk)
+
     rows = []
     for node, schedule in plan.schedules.items():
         wires = histories.get(node, [])
         if not (size := sum(map(layout.bytes_of, [node, *wires]))):
             continue
-        kept = [plan.histories[wire] for wire in wires]
-        ways = [schedule.explain()] if schedule.explain else [h.op.explain(h.chunk) for h in kept]
+        ways = [schedule.explain()] if schedule.explain else list(map(explain, wires))
         way = "; ".join(dict.fromkeys(ways)) or "xla (it needs no kernel)"
         rows.append(Row(node.op.label or "delay", _source(node), rate(node), schedule.delay, size, way))
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jpulse import _clock
+from jpulse._convert.fusion import Fusion
 from jpulse._convert.graph import Node, Read, Source, Span, Wire
 from jpulse._convert.nodes.fixed import Argument, Constant
 from jpulse._convert.nodes.guard import guard, keep
@@ -83,34 +84,46 @@ class Step:
         begins = np.arange(pulse.frames) * self.plan.frames // pulse.frames
         return keep(length > begins.astype(np.int32), x, 0, pulse.axis)
 
-    def run(self, skipped: set[Node]) -> tuple[StreamState, list[Chunk]]:
-        """The next state, and each output's chunk. `skipped` nodes were computed with the weights."""
-        for node in self.plan.nodes:
-            if node not in skipped and not node.generated and not self.plan.schedules[node].same_chunks:
-                self._run(node)
+    def run(self, work: Sequence[Node | Fusion]) -> tuple[StreamState, list[Chunk]]:
+        """The next state, and each output's chunk."""
+        histories = dict(self.plan.histories)
+        for item in work:
+            if isinstance(item, Fusion) and item.history:
+                del histories[item.history]
+        for item in work:
+            results = self._run_fusion(item) if isinstance(item, Fusion) else self._run(item)
+            for wire, result in results.items():
+                self._values[wire] = result
+                if wire in histories:
+                    self._advance(wire, histories[wire], result)
         chunks = [Chunk(self._read(read), self.exists(read)) for read in self.plan.results]
         steps = jnp.where(self._tail == RUNNING, np.int32(RUNNING), jnp.minimum(self._steps + 1, HORIZON))
         return self._layout.pack(
             _clock.tick(self.clock), jnp.stack([steps, self._tail]), self._states
         ), chunks
 
-    def _run(self, node: Node) -> None:
+    def _run(self, node: Node) -> dict[Wire, jax.Array]:
         if isinstance(node.op, Constant):
             results: Sequence[Any] = [jnp.asarray(node.op.contents.array)]
         elif isinstance(node.op, Argument):
             results = [self.inputs[node.op.slot]]
         else:
-            windows = [
-                self.generate(read.wire, Span(read.start, read.frames, read.frames))
-                if read.wire.node.generated
-                else self._read(read)
-                for read in self.plan.schedules[node].reads
-            ]
+            windows = list(map(self.window, self.plan.schedules[node].reads))
             self._states[node], results = node.op.step(node, self, windows, self._states.get(node, ()))
-        for output, result in enumerate(results):
-            self._values[wire := Wire(node, output)] = result
-            if wire in self.plan.histories:
-                self._advance(wire, self.plan.histories[wire], result)
+        return {Wire(node, output): result for output, result in enumerate(results)}
+
+    def _run_fusion(self, fusion: Fusion) -> dict[Wire, jax.Array]:
+        if fusion.history is None:
+            return fusion.step(self, None)[1]
+        history, results = fusion.step(self, *self._states[fusion.history])
+        self._states[fusion.history] = [history]
+        return results
+
+    def window(self, read: Read) -> jax.Array:
+        """The frames that a read takes in this step."""
+        if read.wire.node.generated:
+            return self.generate(read.wire, Span(read.start, read.frames, read.frames))
+        return self._read(read)
 
     def _advance(self, wire: Wire, history: History, chunk: jax.Array) -> None:
         """Puts the chunk into its history, and takes out every window that will be read."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jpulse._convert import fusion
 from jpulse._convert.arguments import Prepared
 from jpulse._convert.attempts import convert
 from jpulse._convert.description import Description, describe
@@ -66,6 +67,7 @@ class Stream:
             plan.measures.signature,
         )
         self._layout, self._weights = StateLayout(plan), Weights(plan.nodes)
+        self._work = fusion.schedule(plan, self._weights.nodes)
         self._state = jax.eval_shape(self._layout.init)
         examples = self._signature.join([slot.type for slot in self._signature.slots])
         self.arguments = tuple(
@@ -142,7 +144,7 @@ class Stream:
 
     def describe(self) -> Description:
         """A table of all that holds state, with the stream's latency, receptive field and size."""
-        return describe(self._name, self._plan, self._layout)
+        return describe(self._name, self._plan, self._layout, self._work)
 
     def _slots(self, *, shared: bool) -> list[int]:
         return [i for i, slot in enumerate(self._signature.slots) if (slot.role == SHARED) == shared]
@@ -169,7 +171,7 @@ class Stream:
         kept = dict(zip(self._weights.kept, self._prepared(weights).arrays))
         inputs = dict(zip(self._slots(shared=False), self._signature.checked(others, shared=False)))
         step = Step(self._plan, self._layout, state, kept, inputs, jnp.asarray(length, jnp.int32))
-        return step.run(self._weights.nodes)
+        return step.run(self._work)
 
     def _trace_run(self, weights: Prepared | Sequence[Any], others: Sequence[Any]) -> list[jax.Array]:
         plan, signature, weights = self._plan, self._signature, self._prepared(weights)

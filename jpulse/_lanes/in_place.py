@@ -111,7 +111,7 @@ def _kernel(call: Call, ring: Resident, lanes: Any, *rest: Any) -> list[Any]:
     lane_axes = ring.lane_axes + call.lane_axes
     seated = dataclasses.replace(call, lane_axes=lane_axes, in_order=False, seat_axis=SEAT_AXIS)
     pool, out = seated.bind(ring.pool, lanes, *rest)
-    return [dataclasses.replace(ring, pool=pool), out]
+    return call.listed(dataclasses.replace(ring, pool=pool), out)
 
 
 def _scan(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:

@@ -48,6 +48,7 @@ class Kernel:
         unsupported: from shapes alone, why the kernel cannot serve them, or None.
         slower: from shapes alone, why the default should take the twin anyway, or None.
         writes: False if `ring` is a read-only table, which a vmap then shares without a copy.
+        many_results: whether `out` is a list of arrays.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Kernel:
     unsupported: Callable[..., str | None]
     slower: Callable[..., str | None]
     writes: bool = True
+    many_results: bool = False
 
     def __call__(
         self,
@@ -65,7 +67,7 @@ class Kernel:
         *,
         implementation: Implementation = None,
         **static: Hashable,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[jax.Array, Any]:
         """Runs the op for one stream: nothing here has a lane or seat axis."""
         check_implementation(implementation)
         call = Call(self, implementation, tuple(sorted(static.items())), len(rows))
@@ -91,7 +93,7 @@ class Kernel:
 
     @functools.cached_property
     def primitive(self) -> Primitive:
-        """The primitive. Its one parameter is a `Call`; it returns `[ring, out]`, or `[out]` for a table."""
+        """The primitive. Its one parameter is a `Call`; it returns the ring, unless a table, then `out`."""
         primitive = Primitive(f"jpulse_{self.name}")
         primitive.multiple_results = True
         primitive.def_impl(jax.disable_jit(False)(jax.jit(primitive.bind, static_argnames="call")))
@@ -129,16 +131,24 @@ class Call:
         settings = (("implementation", self.implementation), *self.static)
         return f"({', '.join(f'{name}={value!r}' for name, value in settings)})"
 
-    def bind(self, *operands: Any) -> tuple[jax.Array, jax.Array]:
+    def bind(self, *operands: Any) -> tuple[jax.Array, Any]:
         """Applies the primitive, and gives `(ring, out)`."""
-        results = self.kernel.primitive.bind(*vary_alike(operands), call=self)
-        return results[0] if self.kernel.writes else operands[0], results[-1]
+        return self.paired(operands[0], self.kernel.primitive.bind(*vary_alike(operands), call=self))
+
+    def paired(self, ring: Any, results: Sequence[Any]) -> tuple[jax.Array, Any]:
+        """The primitive's results as `(ring, out)`, given the ring that went in."""
+        ring, *outs = results if self.kernel.writes else (ring, *results)
+        return ring, outs if self.kernel.many_results else outs[0]
+
+    def listed(self, ring: Any, out: Any) -> list[Any]:
+        """The inverse of `paired`."""
+        return [ring] * self.kernel.writes + (list(out) if self.kernel.many_results else [out])
 
     def run(self, function: Callable[..., Any], *operands: Any) -> list[jax.Array]:
         """Computes the primitive's results with the twin or the kernel."""
         ring, out = function(*self._flatten(operands, jnp.reshape), **dict(self.static))
-        out = out.reshape(*jnp.shape(operands[1]), *out.shape[1:])
-        return [ring.reshape(operands[0].shape), out] if self.kernel.writes else [out]
+        out = jax.tree.map(lambda y: y.reshape(*jnp.shape(operands[1]), *y.shape[1:]), out)
+        return self.listed(ring.reshape(operands[0].shape), out)
 
     def run_twin(self, *operands: Any) -> list[jax.Array]:
         """`run` with the twin. Lanes in order are mapped over, which XLA can shard and need not gather."""
@@ -185,10 +195,14 @@ def _plain(avals: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:
-    out = jax.eval_shape(functools.partial(call.run, call.kernel.twin), *_plain(avals))[-1]
-    out = avals[1].update(shape=out.shape, dtype=out.dtype, weak_type=False)
+    typed = lambda y: avals[1].update(shape=y.shape, dtype=y.dtype, weak_type=False)
     effects = _interpreter_effects() if call.implementation == "interpret" else frozenset()
-    return [avals[0], out] if call.kernel.writes else [out], effects
+    return call.listed(avals[0], jax.tree.map(typed, _out_shapes(call, _plain(avals)))), effects
+
+
+@functools.lru_cache(maxsize=1024)  # A model's layers repeat the same calls.
+def _out_shapes(call: Call, avals: tuple[Any, ...]) -> Any:
+    return call.paired(None, jax.eval_shape(functools.partial(call.run, call.kernel.twin), *avals))[1]
 
 
 @functools.cache
@@ -200,6 +214,8 @@ def _interpreter_effects() -> Any:
 def _lower(ctx: Any, *operands: Any, call: Call, cuda: bool) -> Any:
     avals = _plain(ctx.avals_in)
     reason = call.obstacle(avals, lowering_obstacle(cuda))
+    if call.implementation is None and getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
+        reason = "outside shard_map, XLA cannot split a launch among devices"
     if reason is not None and call.implementation in ("pallas", "interpret"):
         raise NotImplementedError(
             f"{call.kernel.name} cannot run with implementation={call.implementation!r}: {reason}. "
@@ -238,9 +254,11 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, ca
     if seated:
         call = dataclasses.replace(call, seat_axis=None)
     if all(dim is None for dim in dims):
-        return kernel.primitive.bind(*operands, call=call), [None] * (1 + kernel.writes)
+        results = kernel.primitive.bind(*operands, call=call)
+        return results, [None] * len(results)
     if axis.explicit_mesh_axis and not seated:
-        return _on_each_device(call, axis.explicit_mesh_axis, operands, dims), [0] * (1 + kernel.writes)
+        results = _on_each_device(call, axis.explicit_mesh_axis, operands, dims)
+        return results, [0] * len(results)
     front = lambda i: batching.bdim_at_front(operands[i], dims[i], axis.size)
     one_ring = dims[0] is None and (seated or not kernel.writes)
     if one_ring:
@@ -256,14 +274,14 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, ca
     else:
         lanes = nested_lanes(_row_numbers(lanes), lanes, math.prod(ring.shape[1 : 1 + call.lane_axes]))
         ring, out = dataclasses.replace(call, lane_axes=call.lane_axes + 1).bind(ring, lanes, *rows, *shared)
-    return ([ring, out], [None if one_ring else 0, 0]) if kernel.writes else ([out], [0])
+    return call.listed(ring, out), call.listed(None if one_ring else 0, jax.tree.map(lambda _: 0, out))
 
 
 def _on_each_device(call: Call, names: Any, operands: Sequence[Any], dims: Sequence[int | None]) -> Any:
     """Batches along an explicitly sharded axis: each device launches for its own lanes."""
     mesh = next(jax.typeof(x).sharding.mesh for x, dim in zip(operands, dims) if dim is not None)
     specs = tuple(jax.P() if dim is None else jax.P(*[None] * dim, names) for dim in dims)
-    local = jax.vmap(lambda *xs: list(call.bind(*xs))[not call.kernel.writes :], tuple(dims))
+    local = jax.vmap(lambda *xs: call.listed(*call.bind(*xs)), tuple(dims))
     return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=jax.P(names), axis_names=set(names))(
         *operands
     )
@@ -293,8 +311,7 @@ def _with_own_tables(
         operands = (ring, lanes, *rows, *(own.get(i, x) for i, x in enumerate(shared)))
         if call.implementation in ("pallas", "interpret"):
             return call.bind(*operands)
-        results = call.run_twin(*operands)
-        return results[0] if call.kernel.writes else ring, results[-1]
+        return call.paired(ring, call.run_twin(*operands))
 
     def each(function: Callable[..., Any], *xs: Any) -> Any:
         if call.implementation in ("pallas", "interpret"):

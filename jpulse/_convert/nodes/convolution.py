@@ -47,28 +47,34 @@ class Convolution(Sliding):
             and math.prod(taps) <= MOST_TAPS
             and jnp.issubdtype(x.dtype, jnp.floating)
         ):
-            return _depthwise(x, kernel, params).astype(node.types[0].dtype)
+            return _of_one_input(x, kernel, params).astype(node.types[0].dtype)
         return lax.conv_general_dilated(x, kernel, **params)
 
 
-def _depthwise(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> jax.Array:
-    """A convolution with one input for each output, as shifted products that XLA fuses."""
+def _of_one_input(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> jax.Array:
+    """A convolution with one input for each output: shifted products, or for one channel a matrix product."""
     numbers, strides, dilations = (
         params[key] for key in ("dimension_numbers", "window_strides", "rhs_dilation")
     )
     channels_last = lambda spec: (spec[0], *spec[2:], spec[1])
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    kernel = kernel.transpose(*numbers.rhs_spec[2:], *numbers.rhs_spec[1::-1]).astype(wide)
+    kernel = kernel.transpose(*numbers.rhs_spec[2:], *numbers.rhs_spec[1::-1])
     pads = [(0, 0, 0), *((low, high, 0) for low, high in params["padding"]), (0, 0, 0)]
     x = lax.pad(x.transpose(channels_last(numbers.lhs_spec)), np.zeros((), x.dtype), pads)
-    terms = []
+    windows, outputs = [], kernel.shape[-1]
     for tap in np.ndindex(kernel.shape[:-2]):
         behind = np.subtract(kernel.shape[:-2], 1) - tap
         starts, limits = np.multiply(tap, dilations), x.shape[1:-1] - behind * dilations
-        window = x[:, *map(slice, starts, np.maximum(starts, limits), strides)].astype(wide)
-        window = jnp.repeat(window, kernel.shape[-1] // x.shape[-1], -1)
-        terms.append(window * jnp.expand_dims(kernel[*tap, 0], range(x.ndim - 1)))
-    return sum(terms[1:], terms[0]).transpose(np.argsort(channels_last(numbers.out_spec)))
+        windows.append(x[:, *map(slice, starts, np.maximum(starts, limits), strides)])
+    taps = kernel.reshape(-1, outputs)
+    if x.shape[-1] == 1 < outputs:
+        options = {key: params[key] for key in ("precision", "preferred_element_type")}
+        y = jnp.dot(jnp.concatenate(windows, -1), taps, **options)
+    else:
+        spread = lambda window: jnp.repeat(window.astype(wide), outputs // x.shape[-1], -1)
+        terms = [spread(w) * lax.broadcast_to_rank(tap.astype(wide), x.ndim) for w, tap in zip(windows, taps)]
+        y = sum(terms[1:], terms[0])
+    return y.transpose(np.argsort(channels_last(numbers.out_spec)))
 
 
 def phases(kernel: jax.Array, shape: Sequence[int], up: int) -> jax.Array:
