@@ -22,6 +22,8 @@ from jpulse.pallas.fused import Instruction, Program
 if TYPE_CHECKING:
     from jpulse._convert.execution import Step
 
+Readers = dict[Wire, list[Node | None]]  # None stands for an output of the stream.
+
 _MOST_NODES = 128
 _GUARD = functools.partial(guard, axis=0)
 
@@ -31,7 +33,7 @@ def schedule(plan: Plan, prepared: set[Node]) -> list["Node | Fusion"]:
     running = [node for node in plan.nodes if node not in prepared]
     work: list[Node | Fusion] = list(running)
     if plan.implementation != "xla":
-        readers = collections.defaultdict(list)
+        readers: Readers = collections.defaultdict(list)
         for node in running:
             for wire in node.inputs:
                 readers[wire].append(node)
@@ -45,7 +47,7 @@ def schedule(plan: Plan, prepared: set[Node]) -> list["Node | Fusion"]:
     return [item for item in work if isinstance(item, Fusion) or not idle(item)]
 
 
-def _runs(plan: Plan, nodes: Sequence[Node], readers: Any) -> list[list[Node]]:
+def _runs(plan: Plan, nodes: Sequence[Node], readers: Readers) -> list[list[Node]]:
     """Groups of nodes, inputs first.
 
     A node's stage rises with every edge that cannot be fused, so no path leaves a group and comes back to it.
@@ -83,7 +85,7 @@ def _is_framewise(plan: Plan, node: Node) -> bool:
     return isinstance(node.op, Framewise) and _is_plain(plan, node) and spell(node) is not None
 
 
-def _is_depthwise(plan: Plan, node: Node, readers: Any) -> bool:
+def _is_depthwise(plan: Plan, node: Node, readers: Readers) -> bool:
     """Whether it filters each channel by itself, from a short history that nothing else reads."""
     if not isinstance(op := node.op, TapProducts) or not _is_plain(plan, node):
         return False
@@ -137,7 +139,7 @@ class Fusion:
         outputs: the results that are needed elsewhere, each with its instruction.
     """
 
-    def __init__(self, plan: Plan, nodes: Sequence[Node], readers: Any, prepared: set[Node]) -> None:
+    def __init__(self, plan: Plan, nodes: Sequence[Node], readers: Readers, prepared: set[Node]) -> None:
         self._plan, self._prepared, self._frames = plan, prepared, plan.pulse(nodes[0])
         self._instructions: dict[Instruction, int] = {}
         self._places: dict[Any, int] = {}

@@ -14,6 +14,7 @@ from jpulse._convert.arguments import Prepared
 from jpulse._convert.attempts import convert
 from jpulse._convert.description import Description, describe
 from jpulse._convert.execution import Step, is_done
+from jpulse._convert.layout import turn_time_first
 from jpulse._convert.nodes.fixed import Argument
 from jpulse._convert.plan import Plan
 from jpulse._convert.state import StateLayout, StreamState
@@ -67,6 +68,7 @@ class Stream:
             plan.measures.signature,
         )
         self._layout, self._weights = StateLayout(plan), Weights(plan.nodes)
+        turn_time_first(plan.nodes)
         self._work = fusion.schedule(plan, self._weights.nodes)
         self._state = jax.eval_shape(self._layout.init)
         examples = self._signature.join([slot.type for slot in self._signature.slots])

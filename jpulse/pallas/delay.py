@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jpulse.pallas.copy_limits import copy_obstacle
-from jpulse.pallas.primitive import Kernel
+from jpulse.pallas.primitive import Kernel, is_one_stream
 
 Rows = tuple[jax.Array, jax.Array]
 
@@ -32,16 +32,25 @@ def twin(
     """The op in plain JAX."""
     head, x = rows
     slots, pulse = ring.shape[1], x.shape[1 + axis]
-    flat = x.reshape(len(x), *ring.shape[2:])
-    ring = ring.at[lanes, head].set(flat, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    flat, alone = x.reshape(len(x), *ring.shape[2:]), is_one_stream(lanes)
+    if alone:
+        ring = lax.dynamic_update_index_in_dim(ring, flat, head[0], 1, allow_negative_indices=False)
+    else:
+        ring = ring.at[lanes, head].set(flat, mode="drop", unique_indices=True, wrap_negative_indices=False)
     # Without this, XLA repeats a single seat's write inside the read, on a copy of the ring.
     ring = lax.optimization_barrier(ring)
 
     def window(lag: int) -> jax.Array:
         first, skip = divmod(-lag, pulse)
         count = -(-(skip + frames) // pulse)
-        slot = (head[:, None] + (slots + first) + jnp.arange(count, dtype=head.dtype)[None]) % slots
-        chunks = ring.at[lanes[:, None], slot].get(mode="clip", wrap_negative_indices=False)
+        slot = head[:, None] + first + jnp.arange(count, dtype=head.dtype)[None]
+        slot = jnp.where(slot < 0, slot + slots, slot)
+        if first == 0:
+            chunks = flat
+        elif alone and count == 1:
+            chunks = lax.dynamic_index_in_dim(ring, slot[0, 0], 1, allow_negative_indices=False)
+        else:
+            chunks = ring.at[lanes[:, None], slot].get(mode="clip", wrap_negative_indices=False)
         chunks = chunks.reshape(*slot.shape, *x.shape[1:])
         joined = lax.collapse(jnp.moveaxis(chunks, 1, 1 + axis), 1 + axis, 3 + axis)
         return lax.slice_in_dim(joined, skip, skip + frames, axis=1 + axis)

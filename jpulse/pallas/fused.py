@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jpulse.pallas.primitive import Kernel
+from jpulse.pallas.primitive import Kernel, is_one_stream
 
 THREADS = 128  # Each takes an equal part of a row.
 WIDEST = 8192
@@ -73,10 +73,9 @@ def twin(
     seats = jax.vmap(functools.partial(_one_seat, program, frames, shared))
     if not program.uses("depthwise"):
         return ring, seats(None, rows)[1]
+    if is_one_stream(lanes):
+        return seats(ring, rows)
     seated = jnp.expand_dims(lanes >= 0, range(1, ring.ndim))
-    if len(ring) == len(lanes) == 1:  # One stream, or each of a vmap's: XLA fuses this with its neighbours.
-        history, results = seats(jnp.where(seated, ring, 0), rows)
-        return jnp.where(seated, history, ring), results
     # Without the barrier, XLA may copy the ring so as to read it after the write.
     ring, history = lax.optimization_barrier(
         (ring, ring.at[lanes].get(mode="clip", wrap_negative_indices=False))

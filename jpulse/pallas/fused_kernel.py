@@ -43,13 +43,12 @@ def launch(
     )
     convolution = next((x for x in program.instructions if x.name == "depthwise"), None)
     pool = convolution and jax.new_ref(ring.reshape(len(ring), -1, convolution.width))
+    blocks = frames if pool is None else 1  # For each seat.
     # The fast functions are good to about 22 bits, except for tanh, which has 11.
     approximate = all(x.dtype.itemsize == 2 for x in program.instructions if x in results or x.name == "tanh")
 
     def body(lanes: Any, rows: Any, shared: Any, *outs: Any) -> None:
-        seat, frame = lax.axis_index("block"), 0
-        if pool is None:
-            seat, frame = threads.divide(seat, frames)
+        seat, frame = threads.divide(lax.axis_index("block"), blocks)
         own = lambda ref: ref.at[seat] if pool is not None else ref.at[seat, pl.ds(frame, 1)]
         block = _Block(program, approximate, {i: own(ref) for i, ref in rows.items()}, shared)
         if pool is None:
@@ -60,7 +59,7 @@ def launch(
     ys = plgpu.kernel(
         body,
         out_type=[jax.ShapeDtypeStruct((len(lanes), frames, x.width), x.dtype) for x in results],
-        grid=(len(lanes) * (frames if pool is None else 1),),
+        grid=(len(lanes) * blocks,),
         grid_names=("block",),
         kernel_name="fused",
         compiler_params=dataclasses.replace(

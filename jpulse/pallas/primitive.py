@@ -146,15 +146,17 @@ class Call:
 
     def run(self, function: Callable[..., Any], *operands: Any) -> list[jax.Array]:
         """Computes the primitive's results with the twin or the kernel."""
-        ring, out = function(*self._flatten(operands, jnp.reshape), **dict(self.static))
+        ring, out = function(*self._flatten(operands, lambda x, shape: x.reshape(shape)), **dict(self.static))
         out = jax.tree.map(lambda y: y.reshape(*jnp.shape(operands[1]), *y.shape[1:]), out)
         return self.listed(ring.reshape(operands[0].shape), out)
 
     def run_twin(self, *operands: Any) -> list[jax.Array]:
         """`run` with the twin. Lanes in order are mapped over, which XLA can shard and need not gather."""
-        if not (self.in_order and self.lane_axes):
+        ring, lanes, *rest = operands
+        if not self.in_order:
             return self.run(self.kernel.twin, *operands)
-        ring, _, *rest = operands
+        if lanes.size == 1:
+            return self.run(self.kernel.twin, ring, np.zeros(lanes.shape, np.int32), *rest)
         rows, shared = rest[: self.row_count], rest[self.row_count :]
         alone = dataclasses.replace(self, lane_axes=0)
         one = lambda ring, rows: alone.run(self.kernel.twin, ring, np.int32(0), *rows, *shared)
@@ -182,6 +184,11 @@ class Call:
         rows = tuple(merge(x, seat_axes) for x in rest[: self.row_count])
         shared = tuple(reshape(x, x.shape) for x in rest[self.row_count :])
         return merge(ring, self.lane_axes), merge(lanes, seat_axes), rows, shared
+
+
+def is_one_stream(lanes: Any) -> bool:
+    """Whether a twin is given one lane that is known to be seated, for which XLA has cheaper ops."""
+    return isinstance(lanes, np.ndarray)
 
 
 def nested_lanes(outer: Any, inner: Any, count: int) -> Any:

@@ -137,6 +137,7 @@ class TapProducts(Sliding):
             terms = [tap(products[:, :, i], i) for i in range(steps)]
             y = sum(terms[1:], terms[0])
         else:
-            taps = lax.concatenate([tap(x, i) for i in range(steps)], 2)
+            # A CPU fuses a stack with what feeds it, but not a concatenation along the last axis.
+            taps = jnp.stack([tap(x, i) for i in range(steps)], 2).reshape(batch, frames, -1)
             y = einsum("bti,io->bto", taps, kernel.reshape(-1, up * outputs))
         return y.reshape(batch, frames * up, outputs)

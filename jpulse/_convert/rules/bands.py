@@ -19,11 +19,11 @@ from jpulse._convert.nodes.framewise import Framewise
 from jpulse._convert.nodes.indexed import Frames
 from jpulse._convert.nodes.positions import Periodic
 from jpulse._convert.nodes.recurrences import identity
-from jpulse._convert.operations import operation
+from jpulse._convert.operations import ELEMENTWISE, operation
 from jpulse._convert.refusal import Refusal, needs_whole_signal
 from jpulse._convert.rules import softmax
 from jpulse._convert.rules.control import underivable
-from jpulse._convert.rules.framewise import ELEMENTWISE, REDUCTIONS
+from jpulse._convert.rules.framewise import REDUCTIONS
 from jpulse._convert.rules.products import Product, arranged
 from jpulse._convert.rules.reach import Roles, band_of, table_of
 from jpulse._convert.values import Equation, Value

@@ -13,21 +13,10 @@ from jpulse._convert.graph import Type, Wire, upstream
 from jpulse._convert.lowering import Lowering
 from jpulse._convert.nodes.framewise import Framewise
 from jpulse._convert.nodes.positions import FirstFrame
-from jpulse._convert.operations import Operation, operation
+from jpulse._convert.operations import ELEMENTWISE, Operation, operation
 from jpulse._convert.refusal import Refusal, needs_whole_signal, no_rule, varies
 from jpulse._convert.values import Equation, Value
 
-ELEMENTWISE = frozenset(
-    """
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-    bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq
-    eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag
-    integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul mulhi name ne
-    neg nextafter not one_minus_square or polygamma polynomial population_count pow real reduce_precision
-    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh tanpi xor zeta
-    """.split()
-)
 REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or", "xor"))
 
 # Where these change or remove the time axis, its size shows it.

@@ -8,8 +8,8 @@ import numpy as np
 
 from jpulse._convert import concrete, patterns
 from jpulse._convert.nodes.attention import Band
+from jpulse._convert.operations import ELEMENTWISE
 from jpulse._convert.refusal import Refusal
-from jpulse._convert.rules.framewise import ELEMENTWISE
 from jpulse._convert.values import Equation, Value
 
 # A score at least this low counts as masked: its exponential vanishes beside that of any ordinary score.
