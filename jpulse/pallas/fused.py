@@ -110,8 +110,9 @@ def _one_seat(program: Program, frames: int, shared: Any, history: Any, rows: An
             y = setting(jnp.broadcast_to(x, (frames, width)), others[0][:, 0])
         else:
             window = jnp.concatenate([history.reshape(-1, width), jnp.broadcast_to(x, (frames, width))])
+            window = jnp.where(others[1], window, 0)
             history = window[frames:].reshape(history.shape)
-            y = _filtered(jnp.where(others[1], window, 0), others[0].reshape(-1, 1, width), setting, frames)
+            y = _filtered(window, others[0].reshape(-1, 1, width), setting, frames)
         values.append(jnp.broadcast_to(y.astype(dtype), (len(y), width)))
     return history, [jnp.broadcast_to(values[i], (frames, values[i].shape[1])) for i in program.results]
 

@@ -102,14 +102,14 @@ class _Block:
 
     def convolve(self, pool: Any, lane: jax.Array, outs: Sequence[Any]) -> None:
         """Stores every frame of each result, and the lane's new history."""
-        (source,) = (x.operands[0] for x in self._program.instructions if x.name == "depthwise")
+        ((source, _, counts),) = (x.operands for x in self._program.instructions if x.name == "depthwise")
         self._history, frames = pool.at[jnp.maximum(lane, 0)], outs[0].shape[0]
         past, width = self._history.shape
         for frame in range(frames):
             for at in range(past + min(frame + _FRAMES_AHEAD + 1, frames)):
                 self._window(source, at, 0, width)
             self.emit(frame, outs)
-        kept = [self._window(source, frames + i, 0, width) for i in range(past)]
+        kept = [self._masked(source, counts, frames + i, 0, width) for i in range(past)]
 
         @pl.when(lane >= 0)
         def shift() -> None:
@@ -123,6 +123,13 @@ class _Block:
         if (key := ("history", at, start, width)) not in self._known:
             columns = self._history.at[at, pl.ds(start, width)]
             self._known[key] = threads.load(columns, self._layout).astype(jnp.float32)
+        return self._known[key]
+
+    def _masked(self, source: int, counts: int, at: int, start: int, width: int) -> jax.Array:
+        """The same, or zeros if the frame does not count."""
+        if (key := ("masked", at, start, width)) not in self._known:
+            x = self._window(source, at, start, width)
+            self._known[key] = jnp.where(self._whole(counts, at) != 0, x, np.float32(0))
         return self._known[key]
 
     def _whole(self, place: int, frame: int) -> jax.Array:
@@ -174,8 +181,6 @@ class _Block:
     def _filtered(self, instruction: Instruction, frame: int, start: int, width: int) -> jax.Array:
         (source, taps, counts), terms = instruction.operands, []
         for tap, at in enumerate(range(frame, frame + self._history.shape[0] + 1, instruction.setting)):
-            if (key := ("masked", at, start, width)) not in self._known:
-                x = self._window(source, at, start, width)
-                self._known[key] = jnp.where(self._whole(counts, at) != 0, x, np.float32(0))
-            terms.append(self._known[key] * self._columns(taps, 0, tap * instruction.width + start, width))
+            x = self._masked(source, counts, at, start, width)
+            terms.append(x * self._columns(taps, 0, tap * instruction.width + start, width))
         return sum(terms[1:], terms[0])
