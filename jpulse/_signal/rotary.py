@@ -64,8 +64,12 @@ def rotate(x: jax.Array, start: jax.Array, *, base: float, interleaved: bool) ->
 
     axis = -1 if interleaved else -2
     pairs = x.astype(wide).reshape(*x.shape[:-1], *((dim // 2, 2) if interleaved else (2, dim // 2)))
-    a, b = jnp.unstack(pairs, axis=axis)
-    return jnp.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(x.shape).astype(x.dtype)
+    # A flip fuses with its neighbours on a GPU, where joining two halves would be a slow launch of its own.
+    signs = jnp.expand_dims(
+        jnp.array([-1, 1], wide), [i for i in range(pairs.ndim) if i != pairs.ndim + axis]
+    )
+    turned = pairs * jnp.expand_dims(cos, axis) + jnp.flip(pairs, axis) * (jnp.expand_dims(sin, axis) * signs)
+    return turned.reshape(x.shape).astype(x.dtype)
 
 
 def _angles(low: jax.Array, high: jax.Array, rates: np.ndarray, dtype: np.dtype) -> jax.Array:

@@ -142,6 +142,8 @@ def unsupported(
 
 def slower(ring: Any, lanes: Any, rows: Any, shared: Any, *, program: Program, frames: int) -> str | None:
     """Why the twin is the better default. The limits are where the two cross on an H100."""
+    if program.uses("depthwise") and frames > 4 and lanes.size < 32:
+        return "XLA spreads the frames of a few seats over more of the GPU"
     return None
 
 

@@ -1,11 +1,13 @@
 """The kernel of a fused program. A row lies in a block's registers, as float32, and a bool as 0 or 1.
 
-A block takes one frame. With a convolution it takes all the frames of a seat, so it can shift the history in
+A block takes a few frames. With a convolution it takes all of a seat's, so that it can shift the history in
 place: each thread reads and writes its own columns alone.
 """
 
+import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +22,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jpulse.pallas import threads
 from jpulse.pallas.fused import COMPARISONS, ELEMENTWISE, REDUCTIONS, THREADS, Instruction, Program
 
-_FRAMES_AHEAD = 2  # The compiler cannot move a load above a store, so loads are issued this early.
+_BLOCK_VALUES = 2048  # Of a result. More frames share a block's weights, but take more registers.
+_ENOUGH_BLOCKS = 1024
+_FILTERED_AT_ONCE = 2
 
 
 def launch(
@@ -43,23 +47,25 @@ def launch(
     )
     convolution = next((x for x in program.instructions if x.name == "depthwise"), None)
     pool = convolution and jax.new_ref(ring.reshape(len(ring), -1, convolution.width))
-    blocks = frames if pool is None else 1  # For each seat.
+    own = frames if convolution else _frames_in_block(program, len(lanes) * frames)
+    rows = rows if convolution else {i: x.reshape(-1, own, x.shape[-1]) for i, x in rows.items()}
+    blocks = len(lanes) * frames // own
     # The fast functions are good to about 22 bits, except for tanh, which has 11.
     approximate = all(x.dtype.itemsize == 2 for x in program.instructions if x in results or x.name == "tanh")
 
     def body(lanes: Any, rows: Any, shared: Any, *outs: Any) -> None:
-        seat, frame = threads.divide(lax.axis_index("block"), blocks)
-        own = lambda ref: ref.at[seat] if pool is not None else ref.at[seat, pl.ds(frame, 1)]
-        block = _Block(program, approximate, {i: own(ref) for i, ref in rows.items()}, shared)
+        index = lax.axis_index("block")
+        rows, outs = {i: ref.at[index] for i, ref in rows.items()}, tuple(ref.at[index] for ref in outs)
+        block = _Block(program, approximate, rows, shared)
         if pool is None:
-            block.emit(0, list(map(own, outs)))
+            block.emit(range(own), outs)
         else:
-            block.convolve(pool, lanes[seat], list(map(own, outs)))
+            block.convolve(pool, lanes[index], outs)
 
     ys = plgpu.kernel(
         body,
-        out_type=[jax.ShapeDtypeStruct((len(lanes), frames, x.width), x.dtype) for x in results],
-        grid=(len(lanes) * blocks,),
+        out_type=[jax.ShapeDtypeStruct((blocks, own, x.width), x.dtype) for x in results],
+        grid=(blocks,),
         grid_names=("block",),
         kernel_name="fused",
         compiler_params=dataclasses.replace(
@@ -67,16 +73,31 @@ def launch(
         ),
         interpret=threads.interpreter(interpret),
     )(None if pool is None else lanes, rows, shared)
+    ys = [y.reshape(len(lanes), frames, -1) for y in ys]
     return ring if pool is None else jax.freeze(pool).reshape(ring.shape), ys
 
 
+def _frames_in_block(program: Program, frames: int) -> int:
+    most = min(_BLOCK_VALUES // program.instructions[program.results[0]].width, frames // _ENOUGH_BLOCKS, 8)
+    return max(n for n in range(1, max(most, 1) + 1) if frames % n == 0)
+
+
+def _needed_columns(program: Program) -> dict[int, set[tuple[int, int]]]:
+    """For each instruction that the results need, the start and width of each part that is used."""
+    instructions = program.instructions
+    needed = collections.defaultdict(set, {i: {(0, instructions[i].width)} for i in program.results})
+    for place, x in reversed(list(enumerate(instructions))):
+        for operand in x.operands[:1] if x.name == "guard" else x.operands:
+            for start, width in needed.get(place, ()):
+                whole, shift = instructions[operand].width, x.setting if x.name == "slice" else 0
+                needed[operand].add(
+                    (0, whole) if x.name in REDUCTIONS or whole == 1 else (start + shift, width)
+                )
+    return needed
+
+
 def _live(program: Program) -> list[Instruction]:
-    """The instructions that the results need, when nothing is differentiated."""
-    needed = set(program.results)
-    for place, x in reversed(list(enumerate(program.instructions))):
-        if place in needed:
-            needed.update(x.operands[:1] if x.name == "guard" else x.operands)
-    return [program.instructions[place] for place in sorted(needed)]
+    return [program.instructions[place] for place in sorted(_needed_columns(program))]
 
 
 class _Block:
@@ -91,30 +112,39 @@ class _Block:
         itemsize = max(program.instructions[place].dtype.itemsize for place in program.results)
         vector = math.gcd(threads.WIDEST_LOAD // itemsize, *(edge // THREADS for edge in edges))
         self._layout = threads.layout((THREADS * vector,), (threads.LANES * vector,), vector)
+        self._reduced = [x.operands[0] for x in live if x.name in REDUCTIONS]
         # What is stored is rounded first, so that this launch and later ones see the same value.
         self._rounded = {*program.results, *(x.operands[0] for x in live if x.name == "depthwise")}
 
-    def emit(self, frame: int, outs: Sequence[Any]) -> None:
-        """Stores one frame of each result."""
-        values = [self._whole(place, frame) for place in self._program.results]
-        for out, value in zip(outs, values):
-            threads.store(out.at[frame], value.astype(out.dtype))
+    def emit(self, frames: range, outs: Sequence[Any]) -> None:
+        """Stores some frames of each result."""
+        # No load can move above a store or a reduction's barrier, so all frames reach each of them together.
+        for place in (*self._reduced, *self._program.results):
+            for frame in frames:
+                self._whole(place, frame)
+        for frame, (place, out) in itertools.product(frames, zip(self._program.results, outs)):
+            threads.store(out.at[frame], self._whole(place, frame).astype(out.dtype))
 
     def convolve(self, pool: Any, lane: jax.Array, outs: Sequence[Any]) -> None:
         """Stores every frame of each result, and the lane's new history."""
-        ((source, _, counts),) = (x.operands for x in self._program.instructions if x.name == "depthwise")
+        (place,) = (i for i, x in enumerate(self._program.instructions) if x.name == "depthwise")
+        source, _, counts = self._program.instructions[place].operands
         self._history, frames = pool.at[jnp.maximum(lane, 0)], outs[0].shape[0]
         past, width = self._history.shape
-        for frame in range(frames):
-            for at in range(past + min(frame + _FRAMES_AHEAD + 1, frames)):
+        for start in range(0, frames, _FILTERED_AT_ONCE):
+            some = range(start, min(start + _FILTERED_AT_ONCE, frames))
+            for at in range(past + min(some.stop + _FILTERED_AT_ONCE, frames)):  # And the next, for later.
                 self._window(source, at, 0, width)
-            self.emit(frame, outs)
-        kept = [self._masked(source, counts, frames + i, 0, width) for i in range(past)]
+            if some.stop == frames:  # As early as can be, to free the window's registers.
+                for frame, columns in itertools.product(some, sorted(_needed_columns(self._program)[place])):
+                    self._columns(place, frame, *columns)
+                kept = [self._masked(source, counts, frames + i, 0, width) for i in range(past)]
+                pl.when(lane >= 0)(functools.partial(self._keep, kept))
+            self.emit(some, outs)
 
-        @pl.when(lane >= 0)
-        def shift() -> None:
-            for i, value in enumerate(kept):
-                threads.store(self._history.at[i], value.astype(pool.dtype))
+    def _keep(self, history: Sequence[jax.Array]) -> None:
+        for i, value in enumerate(history):
+            threads.store(self._history.at[i], value.astype(self._history.dtype))
 
     def _window(self, source: int, at: int, start: int, width: int) -> jax.Array:
         """Some columns of a frame of the history, which the chunk follows."""

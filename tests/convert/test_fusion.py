@@ -70,6 +70,7 @@ FUNCTIONS = {
     "residual": (residual, 1),
     "conformer": (conformer, 1),
     "split after a filter": (split_after_filter, 1),
+    "a gate after a filter": (lambda x: jax.nn.glu(depthwise(dense(x, 256), 3)), 1),
     "heads": (heads, 1),
     "variance": (variance, 1),
     "softmax": (lambda x: jnp.exp(x - x.max(1, keepdims=True)) ** 2 * x[:, :1], 1),

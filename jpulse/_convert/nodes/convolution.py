@@ -126,6 +126,8 @@ class TapProducts(Sliding):
             spread = lambda y: jnp.repeat(y, outputs // channels, 2)[:, :, None].astype(wide)
             terms = [spread(tap(x, i)) * kernel[i].astype(wide)[None] for i in range(steps)]
             y = sum(terms[1:], terms[0])
+            if self.groups > 1:  # XLA takes many seconds to tile a norm that it has fused with all the taps.
+                y = lax.optimization_barrier(y.astype(x.dtype))
         elif self.groups > 1:
             taps = jnp.stack([tap(x, i) for i in range(steps)], 2).reshape(
                 batch, frames, steps, self.groups, -1
