@@ -17,6 +17,7 @@ from jpulse._ops.trim import AffineChunkTrim
 from jpulse._pool.by_hand import from_step
 from jpulse._pool.errors import BufferFull, PoolFull
 from jpulse._pool.handle import Handle, Snapshot
+from jpulse._pool.pinned import pinned_zeros
 from jpulse._pool.pool import Pool
 from jpulse._signal.attention import attention, relative_positions
 from jpulse._signal.custom import custom_stream
@@ -49,6 +50,7 @@ __all__ = [
     "from_step",
     "gather",
     "linear_recurrence",
+    "pinned_zeros",
     "pointwise",
     "pulsify",
     "relative_positions",

@@ -149,6 +149,11 @@ def program(jaxprs: Sequence[Any], sizes: Sizes) -> Operation:
     return Operation("call", (constants, steps, results), function)
 
 
+def count(body: Operation) -> int:
+    """About how many primitives an operation has, and at least one."""
+    return 1 + sum(count(step) for step, _ in body.key[1]) if body.name == "call" else 1
+
+
 def literal(atom: Any) -> np.ndarray:
     """A literal's value, with its dtype."""
     return np.asarray(atom.val, atom.aval.dtype)

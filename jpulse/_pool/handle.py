@@ -1,7 +1,7 @@
 """One stream of a pool."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -138,3 +138,13 @@ class Handle:
                 f"This stream's buffer is full: it has room for {room} frames, not {len(frames[full])}, "
                 f"within its limit of {ledger.max_pulses} pulses. Turn and read, or give write a timeout."
             )
+
+
+def lanes_of(handles: Sequence[Handle], ledger: Ledger) -> np.ndarray:
+    """The lanes of distinct open streams of one pool. The caller holds its lock."""
+    if not all(getattr(handle, "_ledger", None) is ledger for handle in handles):
+        raise ValueError("These are not all handles that this pool has opened.")
+    lanes = [handle.lane for handle in handles]
+    if len(set(lanes)) < len(lanes):
+        raise ValueError("A handle is given more than once.")
+    return np.array(lanes, np.intp)

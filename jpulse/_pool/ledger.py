@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jpulse._pool.errors import PoolFull
+from jpulse._pool.errors import BufferFull, PoolFull
 from jpulse._pool.ports import Ports
 from jpulse._pool.queues import ZERO_PAGE, Queues
 
@@ -100,6 +100,23 @@ class Ledger:
                 self.written[lane][index] += len(piece)
         self.changed.notify_all()
 
+    def write_pulses(self, lanes: np.ndarray, batches: Sequence[np.ndarray]) -> None:
+        """Buffers a pulse of each input for each lane, or raises and buffers none."""
+        if any(ended := list(map(self.ended.__getitem__, lanes.tolist()))):
+            raise ValueError(f"Stream {ended.index(True)} has ended: nothing can be written after end().")
+        for index, queues in enumerate(self.inputs):
+            for row in np.flatnonzero(queues.count[lanes] >= self.max_pulses - 1).tolist():
+                if self.room(lanes.item(row), index) < self._pulses[index]:
+                    raise BufferFull(
+                        f"The buffer of stream {row} has no room for a pulse within its limit of "
+                        f"{self.max_pulses}. Turn and read first."
+                    )
+        for index, (queues, batch, pulse) in enumerate(zip(self.inputs, batches, self._pulses)):
+            queues.append_pulses(lanes, batch)
+            for lane in lanes.tolist():
+                self.written[lane][index] += pulse
+        self.changed.notify_all()
+
     def end(self, lane: int) -> None:
         """Pads each input to a whole pulse, and lets the stream drain."""
         totals, first = self.ports.final_lengths(self.written[lane]), self.inputs[0]
@@ -118,6 +135,14 @@ class Ledger:
         if len(pages) >= self.max_pulses:
             self.changed.notify_all()
         return results
+
+    def read_pulses(self, lanes: np.ndarray) -> Any:
+        """Takes the oldest unread pulse of each lane's output."""
+        pages = self.output.heads(lanes)
+        chunks = self.ports.chunks(self.output.fields, pages)
+        self.output.pop(lanes[pages != ZERO_PAGE])
+        self.changed.notify_all()
+        return chunks
 
     def ready(self) -> np.ndarray:
         """For each lane, whether a turn would step it."""

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jpulse._pool.handle import Handle, Snapshot
+from jpulse._pool.handle import Handle, Snapshot, lanes_of
 from jpulse._pool.ledger import Batch, Ledger
 from jpulse._pool.ports import Ports
 from jpulse._pool.programs import Programs
@@ -110,6 +110,29 @@ class Pool:
                 self._ledger.load(lane, snapshot.buffers)
             self._programs.put(lane, snapshot.state)
         return Handle(self._ledger, lane, self._snapshot)
+
+    def write(self, handles: Sequence[Handle], *pulses: Any) -> None:
+        """Writes one pulse to each of many streams, for far less than a call of each handle's `write`.
+
+        Args:
+            handles: distinct open streams of this pool.
+            *pulses: for each streamed argument, `[len(handles), *pulse.shape]` in its dtype.
+
+        Raises:
+            BufferFull: a stream has no room. None of them is then written to, as after any other error.
+        """
+        batches = self._ports.batches(pulses, len(handles))
+        with self._ledger.lock:
+            self._ledger.write_pulses(lanes_of(handles, self._ledger), batches)
+
+    def read(self, handles: Sequence[Handle]) -> Any:
+        """Takes the oldest unread pulse of each of many streams.
+
+        Each output is a `Chunk` of NumPy arrays with a row for each handle, as from `Lanes.step`. No frame
+        of a row is valid if its stream had nothing unread.
+        """
+        with self._ledger.lock:
+            return self._ledger.read_pulses(lanes_of(handles, self._ledger))
 
     def turn(self, timeout: float | None = 0) -> int:
         """Advances every ready stream by one pulse, readable on return, and says how many there were.

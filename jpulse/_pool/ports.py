@@ -1,5 +1,6 @@
 """What goes into and comes out of a stream, as the host sees it: checks, and the layout of its pulses."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from jpulse._lanes.arguments import is_array
 from jpulse._pool.record import Record
-from jpulse._types import PER_LANE, STREAMED, Output, Pulse, role
+from jpulse._types import PER_LANE, STREAMED, Chunk, Output, Pulse, role
 
 
 def is_key(x: Any) -> bool:
@@ -54,15 +55,22 @@ class Ports:
 
     def frames(self, pieces: Sequence[Any]) -> list[np.ndarray | None]:
         """The arguments of a write as a checked array for each streamed leaf, or None if it gets nothing."""
-        if len(pieces) != len(self.input_trees):
-            count = len(self.input_trees)
-            raise TypeError(f"write takes one piece for each streamed argument: {count}, not {len(pieces)}.")
-        if self._one_array:
+        if self._one_array and len(pieces) == 1:
             return [self._piece(0, pieces[0])]
-        leaves: list[Any] = []
-        for tree, piece in zip(self.input_trees, pieces):
-            leaves += [None] * tree.num_leaves if piece is None else tree.flatten_up_to(piece)
-        return [self._piece(i, leaf) for i, leaf in enumerate(leaves)]
+        return [self._piece(i, leaf) for i, leaf in enumerate(self._leaves(pieces))]
+
+    def batches(self, pieces: Sequence[Any], count: int) -> list[np.ndarray]:
+        """The same for a write of one pulse to each of `count` streams."""
+        batches = []
+        for leaf, pulse in zip(self._leaves(pieces), self.pulses):
+            if np.shape(leaf) != (count, *pulse.shape):
+                raise ValueError(
+                    f"write: a pulse for each of {count} streams has shape {(count, *pulse.shape)}, not "
+                    f"{np.shape(leaf)}. For pieces of other lengths, use each handle's own `write`."
+                )
+            batch = _with_dtype(leaf, pulse.dtype, "write")
+            batches.append(batch.transpose(_moved(batch.ndim, 1 + pulse.axis, 1)))
+        return batches
 
     def final_lengths(self, written: Sequence[int]) -> list[int]:
         """Each input's length once padded to its `multiple`. Raises if the signal cannot end here."""
@@ -109,8 +117,25 @@ class Ports:
         leaves = []
         for i, output in enumerate(self.outputs):
             frames = fields[2 * i + 1][chosen][fields[2 * i + 2][chosen]]
-            leaves.append(np.moveaxis(frames, 0, output.axis) if output.axis else frames)
+            leaves.append(frames.transpose(_moved(frames.ndim, 0, output.axis)) if output.axis else frames)
         return self.output_tree.unflatten(leaves)
+
+    def chunks(self, fields: Sequence[np.ndarray], pages: np.ndarray) -> Any:
+        """Copies of `pages` of the output record, as a `Chunk` for each output, with a row for each page."""
+        leaves = []
+        for i, output in enumerate(self.outputs):
+            data, valid = fields[2 * i + 1][pages], fields[2 * i + 2][pages]
+            leaves.append(Chunk(data.transpose(_moved(data.ndim, 1, 1 + output.axis)), valid))
+        return self.output_tree.unflatten(leaves)
+
+    def _leaves(self, pieces: Sequence[Any]) -> list[Any]:
+        if len(pieces) != len(self.input_trees):
+            count = len(self.input_trees)
+            raise TypeError(f"write takes one piece for each streamed argument: {count}, not {len(pieces)}.")
+        leaves: list[Any] = []
+        for tree, piece in zip(self.input_trees, pieces):
+            leaves += [None] * tree.num_leaves if piece is None else tree.flatten_up_to(piece)
+        return leaves
 
     def _piece(self, index: int, piece: Any) -> np.ndarray | None:
         pulse = self.pulses[index]
@@ -119,13 +144,21 @@ class Ports:
                 return None
             piece = _with_dtype(piece, pulse.dtype, "write")
         if piece.ndim == len(pulse.shape):
-            frames = np.moveaxis(piece, pulse.axis, 0) if pulse.axis else piece
+            frames = piece.transpose(_moved(piece.ndim, pulse.axis, 0)) if pulse.axis else piece
             if frames.shape[1:] == self._frame_shapes[index]:
                 return frames if len(frames) else None
         if piece.shape == (0,):
             return None
         wanted = ", ".join("any" if axis == pulse.axis else str(n) for axis, n in enumerate(pulse.shape))
         raise ValueError(f"write: a piece has shape {piece.shape}, and this stream takes ({wanted}).")
+
+
+@functools.cache
+def _moved(rank: int, source: int, destination: int) -> tuple[int, ...]:
+    """The order of axes after `np.moveaxis`, which itself takes longer than the rest of a write."""
+    order = list(range(rank))
+    order.insert(destination, order.pop(source))
+    return tuple(order)
 
 
 def _time_first(chunk: Pulse | Output) -> jax.ShapeDtypeStruct:

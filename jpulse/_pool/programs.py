@@ -12,8 +12,9 @@ import numpy as np
 from jpulse._lanes.arguments import is_array, split
 from jpulse._lanes.lanes import Lanes
 from jpulse._lanes.structure import require_fit, shapes_of
+from jpulse._pool.pinned import PINNED
 from jpulse._pool.ports import Ports, is_key
-from jpulse._pool.staging import PINNED, Staging
+from jpulse._pool.staging import Staging
 from jpulse._types import PER_LANE, SHARED, STREAMED, Chunk
 
 _ADMISSION_SIZES = (2, 32)

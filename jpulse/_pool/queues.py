@@ -41,10 +41,17 @@ class Queues:
 
     def push(self, lanes: np.ndarray, rows: np.ndarray) -> None:
         """Adds one page to each lane."""
-        fresh, tails = self._allocate(len(lanes)), self._tail[lanes]
+        tails = self._complete(lanes)
         self._pages[tails] = rows
-        self._next[tails] = self._tail[lanes] = fresh
-        self.count[lanes] += 1
+
+    def append_pulses(self, lanes: np.ndarray, pulses: np.ndarray) -> None:
+        """`append` of one pulse to each lane."""
+        if any(map(self.fill.__getitem__, lanes.tolist())):
+            for lane, frames in zip(lanes.tolist(), pulses):
+                self.append(lane, frames)
+        else:
+            tails = self._complete(lanes)
+            self.fields[0][tails] = pulses
 
     def append(self, lane: int, frames: np.ndarray) -> None:
         """Adds any number of frames to one lane. The record's one field is `[pulse, *frame]`."""
@@ -91,6 +98,13 @@ class Queues:
         tail = self._tail.item(lane)
         pages = [tail, *self._extend(lane, len(rows) - 1)] if len(rows) > 1 else [tail]
         self._pages[pages], self.fill[lane] = rows, fill
+
+    def _complete(self, lanes: np.ndarray) -> np.ndarray:
+        """Gives each lane a new tail, and returns the old ones for the caller to fill. The table may move."""
+        fresh, tails = self._allocate(len(lanes)), self._tail[lanes]
+        self._next[tails] = self._tail[lanes] = fresh
+        self.count[lanes] += 1
+        return tails
 
     def _extend(self, lane: int, count: int) -> np.ndarray:
         """Links `count` fresh pages after the tail. The last is the new tail."""

@@ -1,15 +1,12 @@
 """The host buffers from which a batch goes to the device in one transfer."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
+from jpulse._pool.pinned import pinned_zeros
 from jpulse._pool.record import Record
-
-PINNED = "pinned_host"  # Host memory that a device reads and writes directly, with no copy on the way.
 
 
 class Staging:
@@ -41,15 +38,6 @@ class Staging:
 
     def _views(self, devices: Sequence[Any], seat_counts: Sequence[int]) -> dict[int, Any]:
         seat_words = len(devices) * sum(self._widths)
-        words = _pinned_words(max(seat_counts) * seat_words, devices[0])
+        words = pinned_zeros(max(seat_counts) * seat_words, np.uint32, devices[0])
         batches = {seats: words[: seats * seat_words].reshape(len(devices), -1) for seats in seat_counts}
         return {seats: (packed, self.split(packed)) for seats, packed in batches.items()}
-
-
-def _pinned_words(count: int, device: Any) -> np.ndarray:
-    """Writable zeros in pinned memory. JAX allocates it, as an array that nothing else ever sees."""
-    place = jax.sharding.make_single_device_sharding(device, memory_kind=PINNED)
-    owner = jax.device_put(np.zeros(count, np.uint32), place).block_until_ready()
-    memory: Any = (ctypes.c_uint32 * count).from_address(owner.unsafe_buffer_pointer())
-    memory.owner = owner  # Every view holds `memory`, and so keeps the allocation.
-    return np.frombuffer(memory, np.uint32)

@@ -12,6 +12,8 @@ from jpulse.pallas.primitive import Kernel
 
 _MANY_BLOCKS = 8192
 _TINY_WINDOW_BYTES = 2048
+# On an H100. A block takes its panels one after another, and the twin has several launches to pay for.
+_PANEL_MICROSECONDS, _TWIN_MICROSECONDS, _TWIN_BYTES_IN_A_MICROSECOND = 2.1, 22, 0.9e6
 
 
 def pallas(
@@ -45,6 +47,12 @@ def slower(ring: Any, lanes: Any, rows: Any, shared: Any, **static: Any) -> str 
     blocks, window_bytes = lanes.size * ring.shape[1], math.prod(ring.shape[2:]) * ring.dtype.itemsize
     if blocks > _MANY_BLOCKS and window_bytes < _TINY_WINDOW_BYTES:
         return "XLA packs many tiny windows more tightly"
+    panels = Plan.of(Rows(*rows), Tables.of(shared), **static).panels
+    if (
+        panels * _PANEL_MICROSECONDS
+        > _TWIN_MICROSECONDS + blocks * window_bytes / _TWIN_BYTES_IN_A_MICROSECOND
+    ):
+        return "XLA spreads a few long windows over more of the GPU"
     return None
 
 

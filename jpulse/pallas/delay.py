@@ -137,6 +137,8 @@ def slower(
     pulse, frame = x.shape[1 + axis], math.prod(x.shape[2 + axis :]) * x.dtype.itemsize
     if x.size // pulse * x.dtype.itemsize * (pulse + len(lags) * frames) < 2**25:
         return "XLA is as fast on a small batch"
+    if len(lags) > 1:
+        return "XLA fuses several taps with what reads them"
     if x.dtype.itemsize == 2 and pulse * frame < 512:
         return "XLA is faster on narrow chunks"
     if x.dtype.itemsize == 4 and math.gcd(pulse, frames, *lags) * frame % 2048:

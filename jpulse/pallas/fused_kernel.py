@@ -4,7 +4,6 @@ A block takes a few frames. With a convolution it takes all of a seat's, so that
 place: each thread reads and writes its own columns alone.
 """
 
-import collections
 import dataclasses
 import functools
 import itertools
@@ -20,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jpulse.pallas import threads
-from jpulse.pallas.fused import COMPARISONS, ELEMENTWISE, REDUCTIONS, THREADS, Instruction, Program
+from jpulse.pallas.fused import COMPARISONS, ELEMENTWISE, REDUCTIONS, THREADS, WIDEST, Instruction, Program
 
 _BLOCK_VALUES = 2048  # Of a result. More frames share a block's weights, but take more registers.
 _ENOUGH_BLOCKS = 1024
@@ -57,6 +56,8 @@ def launch(
         index = lax.axis_index("block")
         rows, outs = {i: ref.at[index] for i, ref in rows.items()}, tuple(ref.at[index] for ref in outs)
         block = _Block(program, approximate, rows, shared)
+        if pool is not None or blocks < _ENOUGH_BLOCKS // 2:
+            block.load_weights()
         if pool is None:
             block.emit(range(own), outs)
         else:
@@ -82,22 +83,13 @@ def _frames_in_block(program: Program, frames: int) -> int:
     return max(n for n in range(1, max(most, 1) + 1) if frames % n == 0)
 
 
-def _needed_columns(program: Program) -> dict[int, set[tuple[int, int]]]:
-    """For each instruction that the results need, the start and width of each part that is used."""
-    instructions = program.instructions
-    needed = collections.defaultdict(set, {i: {(0, instructions[i].width)} for i in program.results})
-    for place, x in reversed(list(enumerate(instructions))):
-        for operand in x.operands[:1] if x.name == "guard" else x.operands:
-            for start, width in needed.get(place, ()):
-                whole, shift = instructions[operand].width, x.setting if x.name == "slice" else 0
-                needed[operand].add(
-                    (0, whole) if x.name in REDUCTIONS or whole == 1 else (start + shift, width)
-                )
-    return needed
-
-
 def _live(program: Program) -> list[Instruction]:
-    return [program.instructions[place] for place in sorted(_needed_columns(program))]
+    """The instructions that the results need, when nothing is differentiated."""
+    needed = set(program.results)
+    for place, x in reversed(list(enumerate(program.instructions))):
+        if place in needed:
+            needed.update(x.operands[:1] if x.name == "guard" else x.operands)
+    return [program.instructions[place] for place in sorted(needed)]
 
 
 class _Block:
@@ -116,6 +108,12 @@ class _Block:
         # What is stored is rounded first, so that this launch and later ones see the same value.
         self._rounded = {*program.results, *(x.operands[0] for x in live if x.name == "depthwise")}
 
+    def load_weights(self) -> None:
+        """Starts loads that would otherwise wait for a reduction, where registers are to spare."""
+        for place, x in enumerate(self._program.instructions):
+            if x.name == "shared" and x.setting in self._shared and x.width <= WIDEST:
+                self._whole(place, 0)
+
     def emit(self, frames: range, outs: Sequence[Any]) -> None:
         """Stores some frames of each result."""
         # No load can move above a store or a reduction's barrier, so all frames reach each of them together.
@@ -127,24 +125,20 @@ class _Block:
 
     def convolve(self, pool: Any, lane: jax.Array, outs: Sequence[Any]) -> None:
         """Stores every frame of each result, and the lane's new history."""
-        (place,) = (i for i, x in enumerate(self._program.instructions) if x.name == "depthwise")
-        source, _, counts = self._program.instructions[place].operands
+        ((source, _, counts),) = (x.operands for x in self._program.instructions if x.name == "depthwise")
         self._history, frames = pool.at[jnp.maximum(lane, 0)], outs[0].shape[0]
         past, width = self._history.shape
         for start in range(0, frames, _FILTERED_AT_ONCE):
             some = range(start, min(start + _FILTERED_AT_ONCE, frames))
             for at in range(past + min(some.stop + _FILTERED_AT_ONCE, frames)):  # And the next, for later.
                 self._window(source, at, 0, width)
-            if some.stop == frames:  # As early as can be, to free the window's registers.
-                for frame, columns in itertools.product(some, sorted(_needed_columns(self._program)[place])):
-                    self._columns(place, frame, *columns)
-                kept = [self._masked(source, counts, frames + i, 0, width) for i in range(past)]
-                pl.when(lane >= 0)(functools.partial(self._keep, kept))
             self.emit(some, outs)
+        kept = [self._masked(source, counts, frames + i, 0, width) for i in range(past)]
 
-    def _keep(self, history: Sequence[jax.Array]) -> None:
-        for i, value in enumerate(history):
-            threads.store(self._history.at[i], value.astype(self._history.dtype))
+        @pl.when(lane >= 0)
+        def shift() -> None:
+            for i, value in enumerate(kept):
+                threads.store(self._history.at[i], value.astype(pool.dtype))
 
     def _window(self, source: int, at: int, start: int, width: int) -> jax.Array:
         """Some columns of a frame of the history, which the chunk follows."""

@@ -39,7 +39,8 @@ def layout(tile: tuple[int, ...], warp_tile: tuple[int, ...], vector: int = 1) -
     warps, lanes = tile[0] // warp_tile[0], warp_tile[-1] // vector
     return plgpu.Layout.TILED(
         plgpu.Tiling((tile, warp_tile, (vector,))),
-        warp_dims=(-2 * rank - 1, plgpu.Replicated(WARPS // warps)),
+        # With an axis that is replicated just once, Mosaic's reductions leave out half of the warps.
+        warp_dims=(-2 * rank - 1, *[plgpu.Replicated(WARPS // warps)] * (warps < WARPS)),
         # Ending on a replicated axis also keeps Mosaic from choosing ldmatrix, which needs aligned rows.
         lane_dims=(-2, plgpu.Replicated(LANES // lanes)),
         vector_dim=-1,

@@ -136,6 +136,11 @@ def test_the_default_leaves_many_tiny_windows_to_xla():
     assert "mosaic_gpu" in lowered_for_cuda(Case(1, 3, dim=8), "pallas", seats=5000)
 
 
+@pytest.mark.parametrize("seats", [3, 300])
+def test_the_default_leaves_a_few_long_windows_to_xla(seats):
+    assert ("mosaic_gpu" in lowered_for_cuda(Case(1, 4095, dim=64), None, seats=seats)) == (seats > 3)
+
+
 def test_explain_gives_the_reason():
     q, k = (jax.ShapeDtypeStruct((2, 1, 64), dtype) for dtype in ("float32", "bfloat16"))
     op = jpulse.RingAttention(9, implementation="interpret")

@@ -107,3 +107,11 @@ def test_a_named_kernel_is_one_launch_for_all_lanes(fn, launches):
     stream = jpulse.pulsify(fn, Pulse((2, 64)), implementation="pallas")
     traced = jax.jit(jax.vmap(stream.step)).trace(jax.eval_shape(stream.lanes(5).init), jnp.zeros((5, 2, 64)))
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == launches
+
+
+@pytest.mark.parametrize(("frames", "loops"), [(10, 0), (40, 1)])
+def test_a_short_recurrence_leaves_no_loop_in_a_gpu_step(frames, loops):
+    smooth = lambda x: jax.lax.scan(lambda h, x: (0.5 * h + x,) * 2, 0.0, x)[1]
+    stream = jpulse.pulsify(smooth, jpulse.Pulse(frames))
+    traced = jax.jit(stream.step).trace(stream.init(), np.zeros(frames, np.float32))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("stablehlo.while") == loops

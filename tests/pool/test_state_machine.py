@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
-from pool.streams import PULSE, echo, finish, pulsified, signal, whole_echo, whole_network
+from pool.streams import FRAME, PULSE, echo, finish, pulsified, signal, whole_echo, whole_network
 
 import jpulse
 
@@ -65,6 +65,21 @@ class Pools(RuleBasedStateMachine):
                 client.handle.write(signal(frames))
         else:
             self.feed(client, signal(frames, self.seed))
+
+    @rule(which=st.integers(0, 1), skipped=index)
+    def write_together(self, which, skipped):
+        pool, self.seed = self.pools[which], self.seed + 1
+        chosen = [x for i, x in enumerate(self.clients) if x.pool is pool and not x.ended and i != skipped]
+        pulses = signal(len(chosen) * PULSE, self.seed).reshape(len(chosen), PULSE, *FRAME)
+        pool.write([client.handle for client in chosen], pulses)
+        for client, piece in zip(chosen, pulses):
+            client.written = np.concatenate([client.written, piece])
+
+    @rule(which=st.integers(0, 1))
+    def read_together(self, which):
+        here = [client for client in self.clients if client.pool is self.pools[which]]
+        for client, data, valid in zip(here, *self.pools[which].read([client.handle for client in here])):
+            client.received.append(data[valid])
 
     @anyone
     @rule(index=index)

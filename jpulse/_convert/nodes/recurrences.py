@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Arrays = Sequence[jax.Array]
 
+_UNROLLED_FRAMES, _UNROLLED_OPERATIONS = 16, 512  # More would slow compilation.
+
 
 class Recurrence(Op):
     """Its fixed inputs are constants and then the initial carry, which the first frame selects."""
@@ -98,8 +100,12 @@ class Scan(Recurrence):
             held = operands[len(consts) : len(consts) + len(carry)]
             return [*(keep(moves, new, old, None) for new, old in zip(results, held)), *results[len(carry) :]]
 
-        unroll = True if len(valid) <= 4 else 1
-        return operations.scan(body, consts, carry, [*(() if self.counted else xs), valid], unroll=unroll)
+        scan = functools.partial(operations.scan, body, consts, carry, [*(() if self.counted else xs), valid])
+        if len(valid) <= 4:
+            return scan(unroll=True)
+        # On a GPU, each trip round a loop waits for the host. A CPU is faster on the loop as it is.
+        unroll = min(max(_UNROLLED_OPERATIONS // operations.count(self.body), 1), _UNROLLED_FRAMES)
+        return lax.platform_dependent(cpu=scan, default=functools.partial(scan, unroll=unroll))
 
 
 _CUMULATIVE: dict[str, tuple[Callable[..., jax.Array], Callable[..., jax.Array]]] = {
