@@ -110,14 +110,21 @@ class _Block:
         plan = self.plan
         if plan.has_position_keys:  # First, so that they are scored while the ring is on its way.
             self._fetch_position_keys()
-        for half in (_KEYS, _VALUES):
-            self._fetch(half, jnp.int32(0))
+        self._fetch(_KEYS, jnp.int32(0))
+        if not plan.borrows_values:
+            self._fetch(_VALUES, jnp.int32(0))
         new = [self._read(ref, self.head) for ref in (self.seat.k, self.seat.v)]
         asking = [ref for ref in (self.seat.q, self.seat.position_queries) if ref is not None]
         queries = [[self._read(ref, head) for head in self._query_heads()] for ref in asking]
-        self._stage(queries, new)
+        self._stage_queries(queries)
+        self._stage(_KEYS, new[_KEYS])
+        plgpu.commit_smem()
         if plan.has_position_keys:
             self._score_positions()
+        if plan.borrows_values:
+            plgpu.commit_smem()
+            self._fetch(_VALUES, jnp.int32(0))
+        self._stage(_VALUES, new[_VALUES])  # The keys' release stands between this and its use.
 
         zeros = matrix_unit.zeros((TILE, plan.queries))
         empty = _Softmax(zeros + jnp.finfo(jnp.float32).min, zeros, [zeros] * pl.cdiv(plan.dim, TILE))
@@ -140,17 +147,18 @@ class _Block:
             threads.load(frames.at[rows, head, columns], layout) for rows, columns, layout in self._cover()
         ]
 
-    def _stage(self, queries: list[list[list[jax.Array]]], new: list[list[jax.Array]]) -> None:
-        """Moves the seat's frames from registers to shared memory."""
+    def _stage_queries(self, queries: list[list[list[jax.Array]]]) -> None:
+        """Moves the seat's queries from registers to shared memory."""
         for kind, heads in enumerate(queries):
             for member, pieces in enumerate(heads):
                 for (rows, columns, _), value in zip(self._cover(), pieces):
                     for i, term in enumerate(self._split(value)):
                         threads.store(self.q.at[kind, i, self._pulse_of(member)].at[rows, columns], term)
-        for half, pieces in enumerate(new):
-            for (rows, columns, layout), value in zip(self._cover(), pieces):
-                self._panel(half).write(self.plan.panel + rows.start, columns.start, value, layout)
-        plgpu.commit_smem()
+
+    def _stage(self, half: int, pieces: list[jax.Array]) -> None:
+        """The same for its new keys or values."""
+        for (rows, columns, layout), value in zip(self._cover(), pieces):
+            self._panel(half).write(self.plan.panel + rows.start, columns.start, value, layout)
 
     def _fetch(self, half: int, panel: jax.Array) -> None:
         """Starts a panel's copy."""
@@ -288,7 +296,9 @@ class _Block:
         return Panel((self.keys, self.values)[half], self.interpret)
 
     def _positions(self, member: int) -> Panel:
-        return Panel(self.position_keys.at[member], self.interpret)
+        return Panel(
+            self.values if self.plan.borrows_values else self.position_keys.at[member], self.interpret
+        )
 
     def _columns(self) -> tuple[jax.Array, jax.Array]:
         """For each score in a tile, its member of the group of heads, and its query in the pulse."""

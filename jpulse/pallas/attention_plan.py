@@ -91,13 +91,22 @@ class Plan:
         count = self.window.table_rows
         return [(start, min(count - start, _LARGEST_COPY)) for start in range(0, count, _LARGEST_COPY)]
 
+    @property
+    def borrows_values(self) -> bool:
+        """Whether the position keys pass through the values' buffer first, to make room for another block.
+
+        With more queries, registers are what limits the blocks.
+        """
+        return self.has_position_keys and self.group == 1 and self.queries == 8
+
     def panel_shapes(self) -> dict[str, tuple[int, ...]]:
         """The buffers that the copy engine fills."""
+        value_rows = max(self.rows, self._table_rows() * self.borrows_values)
         shapes: dict[str, tuple[int, ...]] = {
             "keys": (self.strips, self.rows, self.strip),
-            "values": (round_up(self.dim, TILE) // self.strip, self.rows, self.strip),
+            "values": (round_up(self.dim, TILE) // self.strip, value_rows, self.strip),
         }
-        if self.has_position_keys:
+        if self.has_position_keys and not self.borrows_values:
             shapes["position_keys"] = self.group, self.strips, self._table_rows(), self.strip
         return shapes
 
