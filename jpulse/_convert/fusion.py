@@ -59,9 +59,8 @@ def _runs(plan: Plan, nodes: Sequence[Node], readers: Readers) -> list[list[Node
         fits = _is_depthwise(plan, node, readers) or _is_framewise(plan, node)
         direct = {wire.node for wire in _direct_inputs(plan, node)} & groups.keys() if fits else set()
         after = lambda x, direct=direct: stages[x] + (x in groups and x not in direct)
-        stages[node] = max((after(wire.node) for wire in node.inputs), default=0) + (not fits)
-        if not node.is_signal and node.source <= Source.LANE:
-            stages[node] = 0
+        stages[node] = max((after(wire.node) for wire in node.inputs), default=0)
+        stages[node] += not fits and bool(node.signals)
         if not fits:
             alone.append([node])
             continue

@@ -68,7 +68,7 @@ class Stream:
             plan.measures.signature,
         )
         self._layout, self._weights = StateLayout(plan), Weights(plan.nodes)
-        turn_time_first(plan.nodes)
+        turn_time_first(plan)
         self._work = fusion.schedule(plan, self._weights.nodes)
         self._state = jax.eval_shape(self._layout.init)
         examples = self._signature.join([slot.type for slot in self._signature.slots])

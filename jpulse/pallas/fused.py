@@ -142,8 +142,12 @@ def unsupported(
 
 def slower(ring: Any, lanes: Any, rows: Any, shared: Any, *, program: Program, frames: int) -> str | None:
     """Why the twin is the better default. The limits are where the two cross on an H100."""
-    if program.uses("depthwise") and frames > 4 and lanes.size < 32:
-        return "XLA spreads the frames of a few seats over more of the GPU"
+    first = program.instructions[program.results[0]]
+    if program.uses("depthwise"):
+        is_long = frames > 4 and frames * first.width > 6000
+        return "XLA spreads a few long chunks over more of the GPU" if is_long and lanes.size < 32 else None
+    if not program.uses(*REDUCTIONS) and first.width * first.dtype.itemsize < 2048:
+        return "XLA is as fast at elementwise work on narrow frames"
     return None
 
 

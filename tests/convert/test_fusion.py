@@ -192,3 +192,28 @@ def test_random_runs_with_skip_connections(implementation, stages, frames):
     x = signal(pulse, 5)
     got = streamed(jpulse.pulsify(function, pulse, implementation=implementation), pulse, x)
     np.testing.assert_allclose(got, jax.jit(function)(x), atol=2e-4)
+
+
+def test_lanes_on_a_mesh_keep_the_kernel_and_their_results():
+    mesh, pulse = jax.sharding.Mesh(np.array(jax.devices("cpu")), "lanes"), Pulse((2, 128))
+    lanes = jpulse.pulsify(conformer, pulse).lanes(4, mesh=mesh)
+    x = signal(pulse, 8).reshape(4, 2, 128)
+    np.testing.assert_allclose(lanes.step(lanes.init(), x)[1].data, jax.vmap(conformer)(x), atol=1e-4)
+    traced = jax.jit(lanes.step).trace(lanes.init(), x)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_vmap_over_the_weights(x64):
+    def model(gain, x):
+        return norm(depthwise(x * gain, 3)) + gain
+
+    pulse, gains = Pulse((2, 128)), weights(3, 1, 128)
+    with jax.enable_x64(x64):
+        stream, x = jpulse.pulsify(model, gains[0], pulse), signal(pulse, 7)
+        got, want = (jax.vmap(f, (0, None))(gains, x) for f in (stream.run, model))
+        assert (
+            "mosaic_gpu"
+            in jax.jit(stream.run).trace(gains[0], x).lower(lowering_platforms=("cuda",)).as_text()
+        )
+    np.testing.assert_allclose(got, want, atol=1e-4)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jpulse
 from jpulse import Pulse
+from jpulse.testing import assert_streams
 
 
 def state_bytes(stream):
@@ -107,6 +108,20 @@ def test_a_named_kernel_is_one_launch_for_all_lanes(fn, launches):
     stream = jpulse.pulsify(fn, Pulse((2, 64)), implementation="pallas")
     traced = jax.jit(jax.vmap(stream.step)).trace(jax.eval_shape(stream.lanes(5).init), jnp.zeros((5, 2, 64)))
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == launches
+
+
+def test_convolutions_with_time_last_between_skips_gains_and_two_outputs():
+    def model(x):
+        for dilation in (1, 4):
+            y = jax.lax.conv_general_dilated(
+                x[None], weights(3, 3, 2), (1,), [(dilation - 1, 1)], None, (dilation,)
+            )[0]
+            x = x * weights(3, 1) + jnp.where(y > 0, y, jnp.exp(y)) / (
+                1 + jnp.square(x).sum(0, keepdims=True)
+            )
+        return x, y[:, 1:]
+
+    assert_streams(model, Pulse((3, 2), axis=1))
 
 
 @pytest.mark.parametrize(("frames", "loops"), [(10, 0), (40, 1)])
