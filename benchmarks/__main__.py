@@ -4,7 +4,10 @@ import argparse
 import subprocess
 import sys
 
-NAMES = "attention mimi nemotron convolutions kernels seats pool tensor silero conversion soak".split()
+NAMES = """
+    attention mimi nemotron convolutions kernels interfaces command_line seats pool
+    tensor silero conversion soak
+""".split()
 
 
 def main():

@@ -59,13 +59,18 @@ def through_pool(pool):
     """Opens every lane, and returns a function that writes a chunk to each, turns, and reads them all."""
     handles = [pool.open() for _ in range(pool.lanes)]
 
-    def turn(chunks):
+    def by_handle(chunks):
         for handle, chunk in zip(handles, chunks):
             handle.write(chunk)
         pool.turn()
         return [handle.read() for handle in handles]
 
-    return turn
+    def together(chunks):
+        pool.write(handles, chunks)
+        pool.turn()
+        return pool.read(handles).data
+
+    return by_handle if pool.lanes == 1 else together
 
 
 def copy_bandwidth(size=2**29):

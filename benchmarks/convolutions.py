@@ -2,8 +2,9 @@
 
 Each layer is `x + tanh(conv(x) + bias)`, with 64 channels, 3 taps and twice the dilation of the one before.
 jpulse and the step by hand run on JAX's default device. tract runs there too, with its streams as one batch
-in lock-step; on a GPU it needs the `nvidia/*/lib` folders on LD_LIBRARY_PATH. onnxruntime runs on the CPU,
-with its histories as inputs and outputs. To pin all of them to one core, use `taskset -c 0`.
+in lock-step; on a GPU it needs the `nvidia/*/lib` folders on LD_LIBRARY_PATH, and first spends a minute
+compiling its kernels. onnxruntime joins on the CPU, with its histories as inputs and outputs. To pin all of
+them to one core, use `taskset -c 0`.
 """
 
 import functools
@@ -19,7 +20,7 @@ import numpy as np
 from jax import lax
 
 import jpulse
-from benchmarks import common
+from benchmarks import common, workers
 
 CHANNELS, TAPS = 64, 3
 DILATIONS = [2**layer for layer in range(8)]
@@ -58,18 +59,22 @@ def in_float64(layers, x):
 # Each method below returns a function from one step's input to its output, both [streams, channels, pulse].
 
 
-def donating(step, state):
-    step = jax.jit(step, donate_argnums=0)
+def donating(step, state, pinned=None):
+    """Given a `pinned` array, chunks go both ways through memory that the device reaches directly."""
+    host = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
+    step = jax.jit(step, donate_argnums=0, out_shardings=(None, None if pinned is None else host))
 
     def call(x):
         nonlocal state
-        state, y = step(state, x)
+        if pinned is not None:
+            pinned[:] = x
+        state, y = step(state, x if pinned is None else pinned)
         return np.asarray(y)
 
     return call
 
 
-def with_jpulse(layers, streams, pulse):
+def with_jpulse(layers, streams, pulse, pinned=False):
     # The weights are constants here, as they are in the peers' graphs.
     stream = jpulse.pulsify(functools.partial(model, layers), jpulse.Pulse((CHANNELS, pulse), axis=1))
     lanes = stream.lanes(streams)
@@ -78,7 +83,7 @@ def with_jpulse(layers, streams, pulse):
         state, out = lanes.step(state, x)
         return state, out.data
 
-    return donating(step, lanes.init())
+    return donating(step, lanes.init(), jpulse.pinned_zeros((streams, CHANNELS, pulse)) if pinned else None)
 
 
 def with_pool(layers, streams, pulse):
@@ -130,7 +135,7 @@ def onnx_model(layers, streams, pulse=None):
     return parsed.SerializeToString()
 
 
-def with_tract(layers, streams, pulse):
+def with_tract(layers, streams, pulse, runtime="default"):
     import tract
 
     with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
@@ -138,8 +143,7 @@ def with_tract(layers, streams, pulse):
         file.flush()
         graph = tract.onnx().load(file.name).into_model()
     graph.transform(tract.Pulse(pulse, symbol="T"))
-    on_cpu = jax.default_backend() == "cpu"
-    state = (graph.into_runnable() if on_cpu else tract.runtime_for_name("cuda").prepare(graph)).spawn_state()
+    state = tract.runtime_for_name(runtime).prepare(graph).spawn_state()
     return lambda x: state.run([x])[0].to_numpy()
 
 
@@ -184,20 +188,36 @@ def time_case(methods, layers, streams, pulse, rounds):
     return [case | {"method": k, "us": 1e6 * statistics.median(times[k]), "error": errors[k]} for k in calls]
 
 
+def tract_on_gpu(cases, rounds):
+    """In a worker, since tract and JAX each set up CUDA their own way."""
+    methods = {"tract": functools.partial(with_tract, runtime="cuda")}
+    for streams, pulse in cases:
+        for row in time_case(methods, seeded_layers(), streams, pulse, rounds):
+            workers.report(**row)
+
+
 def main():
     options = common.arguments(__doc__).parse_args()
+    workers.share_device()
     jax.config.update("jax_default_matmul_precision", "highest")
-    peers = {"tract": with_tract, "onnxruntime": with_onnxruntime} if common.installed("onnx") else {}
-    peers = {name: make for name, make in peers.items() if common.installed(name)}
-    methods = {"jpulse": with_jpulse, "jpulse Pool": with_pool, "JAX by hand": by_hand, **peers}
-    layers, rows, name = seeded_layers(), [], f"convolutions_{jax.default_backend()}"
-    for streams, pulse in [(2, 16)] if options.quick else CASES[jax.default_backend()]:
-        for row in time_case(methods, layers, streams, pulse, rounds=1 if options.quick else 12):
-            print(
-                "{streams} x {pulse}: {method:12} {us:9.1f} us, error {error:.0e}".format(**row), flush=True
-            )
-            rows.append(row)
-        common.save(options.out, name, rows, packages=peers, cores=len(os.sched_getaffinity(0)))
+    backend, rounds = jax.default_backend(), 1 if options.quick else 12
+    cases = [(2, 16)] if options.quick else CASES[backend]
+    peers = {"tract": with_tract, "onnxruntime": with_onnxruntime} if backend == "cpu" else {"tract": None}
+    peers = {
+        name: make for name, make in peers.items() if common.installed("onnx") and common.installed(name)
+    }
+    methods = {"jpulse": with_jpulse, "jpulse Pool": with_pool, "JAX by hand": by_hand}
+    if backend != "cpu":
+        methods["jpulse, pinned memory"] = functools.partial(with_jpulse, pinned=True)
+    methods |= {name: make for name, make in peers.items() if make}
+    rows = [row for case in cases for row in time_case(methods, seeded_layers(), *case, rounds)]
+    if peers.keys() - methods.keys():
+        rows += workers.Worker("benchmarks.convolutions", "tract_on_gpu", cases=cases, rounds=rounds).rows()
+    for row in rows:
+        workers.show(row)
+    common.save(
+        options.out, f"convolutions_{backend}", rows, packages=peers, cores=len(os.sched_getaffinity(0))
+    )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from benchmarks import common
 
 PICTURE = pathlib.Path(__file__).parents[1] / "docs" / "performance.png"
 FLOOR = "floor"
-OWN_COLOURS = {"jpulse": "#0072b2", "jpulse Pool": "#7fc0e8"}
+OWN_COLOURS = {"jpulse": "#0072b2", "jpulse, pinned memory": "#003f63", "jpulse Pool": "#7fc0e8"}
 PEER_COLOURS = ("#e69f00", "#8c8c8c", "#cc79a7", "#009e73")
 SHORT_DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 

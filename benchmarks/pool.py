@@ -2,7 +2,7 @@
 
 Every 80 ms of audio, each stream writes a frame, the pool turns and each stream reads. Streams end, drain and
 are replaced at a rate that makes them last 20 s on average. A load is held if the 99th percentile is under
-80 ms: `turn` is the pool's turn, and `cycle` adds all the writes, reads, opens and closes, made by the same
+80 ms: `turn` is the pool's turn, and `cycle` adds `Pool.write`, `Pool.read`, opens and closes, in the same
 thread. A turn is several overlapping batches of one compiled size. The greatest load that holds is found
 by bisection. At each load, one stream that joins in a used lane is checked against the whole-signal
 functions. The weights are random.
@@ -46,7 +46,7 @@ class Crowd:
     def __init__(self, pool):
         self.pool, self.talking, self.leaving, self.departures = pool, [], [], 0
         self.rng = np.random.default_rng(0)
-        self.frames = list(self.rng.standard_normal((pool.lanes, mimi.FRAME), np.float32))
+        self.frames = self.rng.standard_normal((pool.lanes, mimi.FRAME), np.float32)
 
     def shrink(self, size):
         while len(self.talking) + len(self.leaving) > size:
@@ -56,8 +56,7 @@ class Crowd:
         """One frame for `size` streams. Gives the milliseconds of the turn and of the whole."""
         start = time.perf_counter()
         self.talking += [self.pool.open() for _ in range(size - len(self.talking) - len(self.leaving))]
-        for handle, frame in zip(self.talking, self.frames):
-            handle.write(frame)
+        self.pool.write(self.talking, self.frames[: len(self.talking)])
         for _ in range(self.rng.binomial(len(self.talking), 1 / MEAN_LIFE)):
             self.leaving.append(self.talking.pop(self.rng.integers(len(self.talking))))
             self.leaving[-1].end()
@@ -65,8 +64,7 @@ class Crowd:
         stepped = self.pool.turn()
         after = time.perf_counter()
         assert stepped >= size
-        for handle in self.talking + self.leaving:
-            handle.read()
+        self.pool.read(self.talking + self.leaving)
         for handle in [handle for handle in self.leaving if handle.done]:
             self.leaving.remove(handle)
             handle.close()
@@ -111,7 +109,7 @@ def main():
     for _ in range(0 if options.quick else FRAMES_TO_FILL_WINDOW):
         crowd.cycle(lanes)
 
-    def misses(size, name):
+    def measure(size, name):
         """Times a load, for only as long as it may yet hold."""
         guest, crowd.departures = crowd.visit(size, audio), 0
         times = {"turn": [], "cycle": []}
@@ -127,6 +125,12 @@ def main():
         row |= {"departures": crowd.departures, "codes_equal": equal, "audio_error": float(f"{error:.2g}")}
         rows.append(row | {"correct": equal >= least_equal and error <= most_error})
         print(rows[-1], flush=True)
+        return row
+
+    def misses(size, name):
+        row = next((x for x in rows if x["streams"] == size and x["turns"] == turns), None) or measure(
+            size, name
+        )
         if row[f"{name}_p99_ms"] < BUDGET_MS:
             held[name] = size
         common.save(options.out, f"pool_{precision}", rows, **facts, streams_held=held)

@@ -36,7 +36,7 @@ def with_lanes(stream, params, count):
 def with_pool(stream, params, count):
     """Includes the buffering of each stream, which the other two leave to their caller."""
     turn = common.through_pool(jpulse.Pool(stream, params, lanes=count))
-    return lambda frames: np.concatenate(turn(frames))
+    return lambda frames: np.ravel(turn(frames))
 
 
 def with_onnxruntime(count):

@@ -4,6 +4,7 @@ Threads would not do: tracing holds Python's lock, and XLA's autotuner stalls wh
 """
 
 import importlib
+import itertools
 import json
 import os
 import subprocess
@@ -45,6 +46,24 @@ class Worker:
     @property
     def failed(self):
         return bool(self.process.poll())
+
+
+def in_turn(module, jobs):
+    """The rows of `(function, arguments)` jobs, of which about one for each core gets ready at a time.
+
+    A job waits for its turn twice: to be timed, and to end, since a process that ends disturbs a timing.
+    """
+    for batch in itertools.batched(jobs, len(os.sched_getaffinity(0)) * 5 // 4):
+        team = [Worker(module, function, **arguments) for function, arguments in batch]
+        for worker in team:
+            yield from worker.rows()
+        for worker in team:
+            worker.go()
+            yield from worker.rows()
+        for worker in team:
+            worker.go()
+        for worker in team:
+            worker.process.wait()
 
 
 def share_device():
