@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jpulse._convert import fusion
 from jpulse._convert.arguments import Prepared
 from jpulse._convert.attempts import convert
 from jpulse._convert.description import Description, describe
 from jpulse._convert.execution import Step, is_done
+from jpulse._convert.grouping import work_of
 from jpulse._convert.layout import turn_time_first
 from jpulse._convert.nodes.fixed import Argument
 from jpulse._convert.plan import Plan
@@ -69,7 +69,7 @@ class Stream:
         )
         self._layout, self._weights = StateLayout(plan), Weights(plan.nodes)
         turn_time_first(plan)
-        self._work = fusion.schedule(plan, self._weights.nodes)
+        self._work = work_of(plan, self._weights.nodes)
         self._state = jax.eval_shape(self._layout.init)
         examples = self._signature.join([slot.type for slot in self._signature.slots])
         self.arguments = tuple(

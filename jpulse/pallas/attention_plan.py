@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jpulse.pallas.attention_operands import Rows, Tables, Window
-from jpulse.pallas.ring_gemm_plan import TERMS, TILE, round_up
+from jpulse.pallas.ring_gemm_plan import TERMS, TILE, Terms, round_up
 
 STRIP_BYTES = 128
 
@@ -20,7 +20,7 @@ _PANEL_SCORES = 4096  # They stay in registers.
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(Terms):
     """The work of one key head, which `group` query heads share."""
 
     window: Window
@@ -40,16 +40,6 @@ class Plan:
         given = tables.position_keys is not None, rows.position_queries is not None
         group = rows.q.shape[2] // kv_heads
         return cls(window, kv_heads, group, dim, rows.k.dtype, *given, scale, precision)
-
-    @property
-    def terms(self) -> int:
-        """16-bit values that each element is split into for the matrix unit."""
-        return TERMS[self.precision] if self.dtype == jnp.float32 else 1
-
-    @property
-    def term_dtype(self) -> Any:
-        """Their type."""
-        return jnp.dtype(jnp.bfloat16) if self.dtype == jnp.float32 else self.dtype
 
     @property
     def queries(self) -> int:

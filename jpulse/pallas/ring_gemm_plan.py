@@ -26,8 +26,25 @@ def round_up(n: int, multiple: int) -> int:
     return -(-n // multiple) * multiple
 
 
+class Terms:
+    """How a plan's elements reach the matrix unit."""
+
+    dtype: Any
+    precision: str | None
+
+    @property
+    def terms(self) -> int:
+        """16-bit values that each element is split into for the matrix unit."""
+        return TERMS[self.precision] if self.dtype == jnp.float32 else 1
+
+    @property
+    def term_dtype(self) -> Any:
+        """Their type."""
+        return jnp.dtype(jnp.bfloat16) if self.dtype == jnp.float32 else self.dtype
+
+
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(Terms):
     """One channel's product: `a` has `rows` rows, the ring is `[window, width]` and a slot has `frames`."""
 
     rows: int
@@ -45,16 +62,6 @@ class Plan:
         window, width = ring.shape[-2:]
         frames = slot.shape[-1 if contracted else -2]
         return cls(a.shape[-2], window, width, frames, ring.dtype, contracted, precision)
-
-    @property
-    def terms(self) -> int:
-        """16-bit values that each element is split into for the matrix unit."""
-        return TERMS[self.precision] if self.dtype == jnp.float32 else 1
-
-    @property
-    def term_dtype(self) -> Any:
-        """Their type."""
-        return jnp.dtype(jnp.bfloat16) if self.dtype == jnp.float32 else self.dtype
 
     @property
     def panel(self) -> int:
