@@ -154,7 +154,7 @@ class Call:
         """`run` with the twin. Lanes in order are mapped over, which XLA can shard and need not gather."""
         ring, lanes, *rest = operands
         if not self.in_order:
-            return self.run(self.kernel.twin, *operands)
+            return self.run(self.kernel.twin, ring, jnp.asarray(lanes), *rest)
         if lanes.size == 1:
             return self.run(self.kernel.twin, ring, np.zeros(lanes.shape, np.int32), *rest)
         rows, shared = rest[: self.row_count], rest[self.row_count :]
@@ -187,7 +187,10 @@ class Call:
 
 
 def is_one_stream(lanes: Any) -> bool:
-    """Whether a twin is given one lane that is known to be seated, for which XLA has cheaper ops."""
+    """Whether a twin is given one lane that is known to be seated, for which XLA has cheaper ops.
+
+    Only then does `run_twin` pass the lanes as NumPy.
+    """
     return isinstance(lanes, np.ndarray)
 
 
