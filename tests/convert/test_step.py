@@ -130,3 +130,21 @@ def test_a_short_recurrence_leaves_no_loop_in_a_gpu_step(frames, loops):
     stream = jpulse.pulsify(smooth, jpulse.Pulse(frames))
     traced = jax.jit(stream.step).trace(stream.init(), np.zeros(frames, np.float32))
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("stablehlo.while") == loops
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_convolution_keeps_the_wider_result_that_was_asked_for(dtype, groups):
+    kernel, pulse = weights(3, 4 // groups, 4).astype(dtype), Pulse((2, 4), dtype)
+    options = {"feature_group_count": groups, "preferred_element_type": jnp.float32}
+
+    def model(x):
+        return jax.lax.conv_general_dilated(
+            x[None], kernel, (1,), [(2, 0)], None, None, ("NTC", "TIO", "NTC"), **options
+        )[0]
+
+    x = signal(pulse, 9)
+    padded, taps = np.pad(np.float64(x), ((2, 0), (0, 0))), np.float64(kernel)
+    grouped = lambda a: a.reshape(len(a), groups, -1)
+    want = sum(np.einsum("tgi,igo->tgo", grouped(padded[i : i + 9]), grouped(taps[i])) for i in range(3))
+    np.testing.assert_allclose(jpulse.pulsify(model, pulse).run(x), want.reshape(9, 4), atol=1e-6)

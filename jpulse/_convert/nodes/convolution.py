@@ -97,16 +97,16 @@ class TapProducts(Sliding):
     ) -> jax.Array:
         (kernel,), dtype = fixed, node.types[0].dtype
         if self.up == 1:
-            return self._products(x, kernel, dilation).astype(dtype)
+            return self._products(x, kernel, dilation, dtype)
         # Output 0 of the full transposed convolution would need `size - 1` frames of padding.
         skipped = self.size - 1 - pads[0]
         frames = (x.shape[1] - 1) * self.up + 1 + sum(pads) - (self.size - 1)
         first = skipped // self.up
         x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (len(kernel) - 1 - first, 0, 0), (0, 0, 0)])
-        y = self._products(x, kernel, 1).astype(dtype)
+        y = self._products(x, kernel, 1, dtype)
         return lax.slice_in_dim(y, skipped % self.up, skipped % self.up + frames, axis=1)
 
-    def _products(self, x: jax.Array, kernel: jax.Array, dilation: int) -> jax.Array:
+    def _products(self, x: jax.Array, kernel: jax.Array, dilation: int, dtype: Any) -> jax.Array:
         (batch, length, channels), (steps, inputs, up, outputs), stride = x.shape, kernel.shape, self.stride
         frames = (length - (steps - 1) * dilation - 1) // stride + 1
         wide = jnp.promote_types(x.dtype, jnp.float32) if x.dtype.itemsize < 4 else x.dtype
@@ -127,7 +127,7 @@ class TapProducts(Sliding):
             terms = [spread(tap(x, i)) * kernel[i].astype(wide)[None] for i in range(steps)]
             y = sum(terms[1:], terms[0])
             if self.groups > 1:  # XLA takes many seconds to tile a norm that it has fused with all the taps.
-                y = lax.optimization_barrier(y.astype(x.dtype))
+                y = lax.optimization_barrier(y.astype(dtype))
         elif self.groups > 1:
             taps = jnp.stack([tap(x, i) for i in range(steps)], 2).reshape(
                 batch, frames, steps, self.groups, -1
@@ -142,4 +142,4 @@ class TapProducts(Sliding):
             # A CPU fuses a stack with what feeds it, but not a concatenation along the last axis.
             taps = jnp.stack([tap(x, i) for i in range(steps)], 2).reshape(batch, frames, -1)
             y = einsum("bti,io->bto", taps, kernel.reshape(-1, up * outputs))
-        return y.reshape(batch, frames * up, outputs)
+        return y.reshape(batch, frames * up, outputs).astype(dtype)
