@@ -23,6 +23,7 @@ import numpy as np
 
 import jpulse
 from benchmarks import common, untuned, workers
+from jpulse._lanes.structure import size_in_bytes
 
 FEW_LANES, RUN_STEPS, CHECKED_STEPS = 3, 64, 24
 TOLERANCE = 0.02
@@ -36,10 +37,6 @@ def clocked(function, *args, **options):
 def distance(got, want):
     got, want = np.float32(got), np.float32(want)
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
-
-
-def size(tree):
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def microseconds(call):
@@ -123,7 +120,7 @@ def one_stream(name):
     for key, function in functions.items():
         row[f"{key}_us"] = round(microseconds(functools.partial(function, params, signal)) / RUN_STEPS, 1)
     needed = (model.history + model.fresh) * model.pulse.dtype.itemsize
-    row |= {"state_share": round(size(stream.init()) / needed, 3), "error": max(case.errors)}
+    row |= {"state_share": round(size_in_bytes(stream.init()) / needed, 3), "error": max(case.errors)}
     workers.report(model=name, lanes=1, **row)
     workers.wait_for_turn()
 
@@ -165,7 +162,7 @@ def many_streams(name, n):
     row["pool_together_us"] = microseconds(lambda: together(batch))
     row["pool_turn_us"] = round(1e6 * statistics.median(turns), 1)
     row["pool_by_handle_us"] = microseconds(by_handle)
-    row["scratch_share"] = round(seated.memory_analysis().temp_size_in_bytes / size(state), 3)
+    row["scratch_share"] = round(seated.memory_analysis().temp_size_in_bytes / size_in_bytes(state), 3)
     workers.report(model=name, lanes=n, **row, error=max(case.errors))
     workers.wait_for_turn()
 

@@ -11,9 +11,10 @@ from jax.sharding import Mesh
 
 from jpulse._lanes import ids as lane_ids
 from jpulse._lanes.arguments import Layout, split
-from jpulse._lanes.seating import read_lanes, select_rows, step_seats, write_lanes
+from jpulse._lanes.seating import select_rows, step_seats
 from jpulse._lanes.shards import Shards
 from jpulse._lanes.structure import require_fit, size_in_bytes
+from jpulse.pallas.primitive import read_lanes, write_lanes
 
 
 class Lanes:

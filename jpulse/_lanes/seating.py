@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jpulse._lanes.in_place import SEAT_AXIS, Resident, evaluate, stays_in_place
+from jpulse.pallas.primitive import read_lanes, write_lanes
 
 
 def step_seats(step: Callable[..., Any], state: Any, lanes: jax.Array, rows: Any) -> tuple[Any, Any]:
@@ -57,16 +58,6 @@ def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
     source = jnp.where(lanes < 0, jnp.argmax(lanes), jnp.arange(len(lanes))) if len(lanes) else lanes
     borrow = lambda x: x if isinstance(x, jax.custom_derivatives.SymbolicZero) else x[source]
     return jax.tree.map(borrow, (per_seat, tangents[1]))
-
-
-def read_lanes(pool: jax.Array, lanes: jax.Array) -> jax.Array:
-    """`pool[lanes]`, with lane 0 for -1."""
-    return pool.at[lanes].get(mode="clip", wrap_negative_indices=False)
-
-
-def write_lanes(pool: jax.Array, lanes: jax.Array, rows: jax.Array) -> jax.Array:
-    """`pool[lanes] = rows` for distinct lanes, skipping -1."""
-    return pool.at[lanes].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
 def select_rows(chosen: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jpulse.pallas.primitive import Kernel, is_one_stream
+from jpulse.pallas.primitive import Kernel, is_one_stream, read_lanes, write_lanes
 
 THREADS = 128  # Each takes an equal part of a row.
 WIDEST = 8192
@@ -77,11 +77,9 @@ def twin(
         return seats(ring, rows)
     seated = jnp.expand_dims(lanes >= 0, range(1, ring.ndim))
     # Without the barrier, XLA may copy the ring so as to read it after the write.
-    ring, history = lax.optimization_barrier(
-        (ring, ring.at[lanes].get(mode="clip", wrap_negative_indices=False))
-    )
+    ring, history = lax.optimization_barrier((ring, read_lanes(ring, lanes)))
     history, results = seats(jnp.where(seated, history, 0), rows)
-    return ring.at[lanes].set(history, mode="drop", unique_indices=True, wrap_negative_indices=False), results
+    return write_lanes(ring, lanes, history), results
 
 
 def _one_seat(program: Program, frames: int, shared: Any, history: Any, rows: Any) -> tuple[Any, list[Any]]:

@@ -194,6 +194,16 @@ def is_one_stream(lanes: Any) -> bool:
     return isinstance(lanes, np.ndarray)
 
 
+def read_lanes(pool: jax.Array, lanes: jax.Array) -> jax.Array:
+    """`pool[lanes]`, with lane 0 for -1."""
+    return pool.at[lanes].get(mode="clip", wrap_negative_indices=False)
+
+
+def write_lanes(pool: jax.Array, lanes: jax.Array, rows: jax.Array) -> jax.Array:
+    """`pool[lanes] = rows` for distinct lanes, skipping -1."""
+    return pool.at[lanes].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
 def nested_lanes(outer: Any, inner: Any, count: int) -> Any:
     """The flat index of lane `inner` in block `outer`, for blocks of `count` lanes. Empty stays empty."""
     return jnp.where((outer < 0) | (inner < 0), -1, outer * count + inner)
