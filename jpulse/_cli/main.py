@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     vad = command(
         "vad",
         "find the speech in files with Silero",
-        "weights file (default: that of the silero-vad package)",
+        "weights file (default: that of the silero-vad package, 6.3 or later)",
     )
     vad.add_argument(
         "--threshold",

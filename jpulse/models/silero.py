@@ -1,7 +1,9 @@
 """Silero's voice activity detector: 16 kHz audio to the probability of speech in each 32 ms."""
 
+import importlib.metadata
 import importlib.util
 import pathlib
+import re
 from typing import Any
 
 import jax
@@ -27,8 +29,8 @@ _CONVS = ((_BINS, 128, 1), (128, 64, 2), (64, 64, 2), (64, _WIDTH, 1))
 def load(path: _checkpoint.Source | None = None) -> Params:
     """The parameters in `silero_vad_16k.safetensors`, given that file or its folder.
 
-    By default the file is taken from the `silero-vad` package. That is never imported, so
-    `pip install --no-deps silero-vad` is enough, and leaves out PyTorch.
+    By default the file is taken from the `silero-vad` package, 6.3 or later. That is never imported, so
+    `pip install --no-deps "silero-vad>=6.3"` is enough, and leaves out PyTorch.
     """
     read = _checkpoint.tensors(_package_data() if path is None else path, "silero_vad_16k.safetensors").read
     params = {
@@ -97,10 +99,12 @@ def _lstm(params: Params, x: jax.Array) -> jax.Array:
 
 
 def _package_data() -> pathlib.Path:
+    advice = 'run `pip install --no-deps "silero-vad>=6.3"`, or give the path of silero_vad_16k.safetensors'
     package = importlib.util.find_spec("silero_vad")
-    if package is None or package.origin is None:
-        raise FileNotFoundError(
-            "Silero's weights are missing: run `pip install --no-deps silero-vad`, "
-            "or give the path of silero_vad_16k.safetensors"
-        )
+    release = next((found.version for found in importlib.metadata.distributions(name="silero-vad")), None)
+    if package is None or package.origin is None or release is None:
+        raise FileNotFoundError(f"Silero's weights are missing: {advice}")
+    # Earlier releases have no such file, or other weights under the same name.
+    if [int(number) for number in re.findall(r"\d+", release)] < [6, 3]:
+        raise FileNotFoundError(f"silero-vad {release} is too old to hold the right weights: {advice}")
     return pathlib.Path(package.origin).parent / "data"

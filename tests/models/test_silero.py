@@ -1,5 +1,6 @@
 import importlib.metadata
 import importlib.util
+import shutil
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ import jpulse
 from jpulse.models import silero
 
 SPEECH = soundfile.read(RECORDING, dtype="float32")[0]
+INSTALL = 'pip install --no-deps "silero-vad>=6.3"'
 
 
 def packaged(name):
@@ -78,8 +80,35 @@ def test_loads_from_a_file_or_its_folder(params):
 
 def test_says_where_to_get_the_weights(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(FileNotFoundError, match="pip install --no-deps silero-vad"):
+    with pytest.raises(FileNotFoundError, match=INSTALL):
         silero.load()
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a package of the given release first on the path."""
+
+    def install(release):
+        shutil.copytree(packaged(""), tmp_path / "silero_vad/data", ignore=shutil.ignore_patterns("*.onnx"))
+        (tmp_path / "silero_vad/__init__.py").touch()
+        (record := tmp_path / f"silero_vad-{release}.dist-info").mkdir()
+        (record / "METADATA").write_text(f"Name: silero-vad\nVersion: {release}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+@pytest.mark.parametrize("release", ["5.1.2", "6.2.1"])
+def test_refuses_an_older_package(install, release):
+    install(release)
+    with pytest.raises(FileNotFoundError, match=f"silero-vad {release} is too old.*{INSTALL}"):
+        silero.load()
+
+
+@pytest.mark.parametrize("release", ["6.3.0", "6.10", "10.0rc1"])
+def test_takes_a_later_package(params, install, release):
+    install(release)
+    np.testing.assert_array_equal(silero.load()["lstm"]["hidden"], params["lstm"]["hidden"])
 
 
 @pytest.mark.parametrize(("name", "message"), [("other", "another model"), ("stft_conv.weight", "has shape")])
