@@ -34,7 +34,8 @@ def run(options: argparse.Namespace) -> int:
             contextlib.closing(audio.Recording(options.input)) as recording,
             audio.writer(options.output, mimi.SAMPLE_RATE) as write,
         ):
-            params = mimi.load() if options.model is None else mimi.load(options.model)
+            source = mimi.DEFAULT_SOURCE if options.model is None else options.model
+            params = mimi.load(source, revision=options.revision)
             pool = _pool(params, options.codebooks)
             opening, samples, start = [], 0, time.perf_counter()
             with report.progress(recording.seconds, "s", options.progress) as bar:

@@ -72,6 +72,8 @@ def _parser() -> argparse.ArgumentParser:
         "--lookahead", type=int, choices=(0, 1, 6, 13), default=13, help="in frames of 80 ms (default: 13)"
     )
 
+    for hub in (codec, transcribe):
+        hub.add_argument("--revision", help="a branch, tag or commit of the hub name (default: main)")
     for batch in (vad, transcribe):
         batch.add_argument(
             "files", metavar="FILE", nargs="+", help="audio, at any rate and with any channels"

@@ -14,7 +14,8 @@ from jpulse.models import nemotron
 def run(options: argparse.Namespace) -> int:
     def load() -> batch.Model:
         source = nemotron.DEFAULT_SOURCE if options.model is None else options.model
-        vocabulary, params = nemotron.load_vocabulary(source), nemotron.load(source)
+        vocabulary = nemotron.load_vocabulary(source, revision=options.revision)
+        params = nemotron.load(source, revision=options.revision)
         return batch.Model(
             functools.partial(nemotron.transcribe, lookahead=options.lookahead),
             params,

@@ -1,5 +1,6 @@
 """Finds and reads a checkpoint, on the Hugging Face hub or on disk."""
 
+import dataclasses
 import importlib
 import json
 import os
@@ -20,43 +21,6 @@ def require(module: str) -> ModuleType:
         return importlib.import_module(module)
 
 
-def find(source: Source, name: str) -> pathlib.Path:
-    """The file `name` of a checkpoint, which is downloaded on first use if `source` is a hub name.
-
-    Args:
-        source: a folder, the weights file in such a folder, or a hub name such as `"kyutai/mimi"`.
-        name: the file's name in that folder or repository.
-
-    Raises:
-        OSError: with a message of one line, if the file cannot be had.
-    """
-    path = pathlib.Path(source)
-    if path.is_file() and name.endswith(".safetensors"):
-        return path
-    if path.exists():
-        path = (path if path.is_dir() else path.parent) / name
-        if not path.is_file():
-            raise FileNotFoundError(f"the checkpoint in {path.parent} has no {name}")
-        return path
-    if not isinstance(source, str) or source.count("/") != 1 or source.startswith((".", "/", "~")):
-        raise FileNotFoundError(f"{source} is neither a file, a folder nor a hub name like owner/model")
-    hub = require("huggingface_hub")
-    try:
-        return pathlib.Path(hub.hf_hub_download(source, name))
-    except Exception as error:  # The hub's client lets its HTTP library's own errors through.
-        reason = str(error).strip().partition("\n")[0]
-        raise OSError(f"{source} is not on disk, and its {name} could not be downloaded: {reason}") from error
-
-
-def config(source: Source) -> dict[str, Any]:
-    """The checkpoint's `config.json`."""
-    path = find(source, "config.json")
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
-
-
 class Tensors(dict[str, np.ndarray]):
     """A checkpoint's arrays by name. A missing one means that it holds some other model."""
 
@@ -70,10 +34,89 @@ class Tensors(dict[str, np.ndarray]):
         return self[name].astype(np.float32, copy=False)
 
 
-def tensors(source: Source, name: str = "model.safetensors") -> Tensors:
-    """The checkpoint's arrays, in the dtypes that it stores."""
-    safetensors, path = require("safetensors"), find(source, name)
-    try:
-        return Tensors(require("safetensors.numpy").load_file(path))
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a safetensors file: {error}") from error
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """The files of a model. Those on the hub are downloaded on first use.
+
+    Attributes:
+        source: a folder, the weights file in such a folder, or a hub name such as `"kyutai/mimi"`.
+        revision: a branch, tag or commit of a hub name.
+    """
+
+    source: Source
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        source = self.source
+        if os.path.exists(source):
+            if self.revision is not None:
+                raise ValueError(f"{source} is on disk, and only a hub name has a revision")
+        elif not isinstance(source, str) or source.count("/") != 1 or source.startswith((".", "/", "~")):
+            raise FileNotFoundError(f"{source} is neither a file, a folder nor a hub name like owner/model")
+
+    def __str__(self) -> str:
+        return str(self.source) if self.revision is None else f"{self.source} at {self.revision}"
+
+    def find(self, name: str) -> pathlib.Path:
+        """The file `name`.
+
+        Raises:
+            FileNotFoundError: if the checkpoint has no such file.
+            OSError: if the hub has no such model or revision, or the download breaks off.
+        """
+        path = pathlib.Path(self.source)
+        if path.exists():
+            folder = path if path.is_dir() else path.parent
+            if not (folder / name).is_file():
+                raise FileNotFoundError(f"the checkpoint in {folder} has no {name}")
+            return folder / name
+        hub = require("huggingface_hub")
+        try:
+            return pathlib.Path(hub.hf_hub_download(self.source, name, revision=self.revision))
+        except Exception as error:  # The hub's client lets its HTTP library's own errors through.
+            kind = FileNotFoundError if isinstance(error, hub.errors.EntryNotFoundError) else OSError
+            reason = " ".join(str(error).split())
+            raise kind(f"{self} is not on disk, and its {name} could not be downloaded: {reason}") from error
+
+    def settings(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+        """The JSON file `name`. An optional one that is absent has no settings."""
+        try:
+            path = self.find(name)
+        except FileNotFoundError:
+            if optional:
+                return {}
+            raise
+        try:
+            settings = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not JSON: {error}") from error
+        if not isinstance(settings, dict):
+            raise ValueError(f"{path} is not a JSON object")
+        return settings
+
+    def tensors(self, name: str = "model.safetensors") -> Tensors:
+        """The arrays in `name` or in its shards, in the dtypes that they are stored in."""
+        safetensors, tensors = require("safetensors"), Tensors()
+        for path in self._weight_files(name):
+            try:
+                tensors.update(require("safetensors.numpy").load_file(path))
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"{path} is not a safetensors file: {error}") from error
+        return tensors
+
+    def _weight_files(self, name: str) -> list[pathlib.Path]:
+        path, index = pathlib.Path(self.source), f"{name}.index.json"
+        if path.is_file():
+            shards = self._shards(index)
+            if path.name not in (index, *shards):
+                return [path]
+        else:
+            try:
+                return [self.find(name)]
+            except FileNotFoundError:
+                if not (shards := self._shards(index)):
+                    raise
+        return [self.find(shard) for shard in shards]
+
+    def _shards(self, index: str) -> list[str]:
+        return sorted(set(self.settings(index, optional=True).get("weight_map", {}).values()))

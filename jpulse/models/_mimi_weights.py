@@ -13,6 +13,7 @@ Params = dict[str, Any]
 # Gives the checkpoint's tensor of this name, which has this shape.
 Reader = Callable[..., np.ndarray]
 
+DEFAULT_SOURCE = "kyutai/mimi"
 SAMPLE_RATE = 24000
 CODEBOOKS = 32
 CODEBOOK_SIZE = 2048
@@ -46,13 +47,19 @@ _CONFIG = {
 }
 
 
-def load(source: _checkpoint.Source = "kyutai/mimi") -> Params:
-    """Mimi's float32 parameters, from a hub name or a folder with `config.json` and `model.safetensors`."""
-    config = _checkpoint.config(source)
+def load(source: _checkpoint.Source = DEFAULT_SOURCE, *, revision: str | None = None) -> Params:
+    """Mimi's float32 parameters, from a checkpoint of transformers' `MimiModel`.
+
+    Args:
+        source: a hub name, or a folder with `config.json` and `model.safetensors` or its shards.
+        revision: a branch, tag or commit of a hub name.
+    """
+    checkpoint = _checkpoint.Checkpoint(source, revision)
+    config = checkpoint.settings("config.json")
     for name, value in _CONFIG.items():
         if config.get(name, value) != value:
             raise ValueError(f"{source} sets {name} to {config[name]!r}, where Mimi has {value!r}")
-    return jax.device_put(_arrange(_checkpoint.tensors(source).read))
+    return jax.device_put(_arrange(checkpoint.tensors().read))
 
 
 def random_params(key: jax.Array) -> Params:

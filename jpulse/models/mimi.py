@@ -16,6 +16,7 @@ from jpulse.models._audio import one_channel
 from jpulse.models._mimi_weights import (
     CODEBOOK_SIZE,
     CODEBOOKS,
+    DEFAULT_SOURCE,
     HEAD_DIM,
     NORM_EPSILON,
     ROTARY_BASE,
@@ -26,7 +27,17 @@ from jpulse.models._mimi_weights import (
     random_params,
 )
 
-__all__ = ["FRAME", "SAMPLE_RATE", "decode", "encode", "latents", "load", "quantize", "random_params"]
+__all__ = [
+    "DEFAULT_SOURCE",
+    "FRAME",
+    "SAMPLE_RATE",
+    "decode",
+    "encode",
+    "latents",
+    "load",
+    "quantize",
+    "random_params",
+]
 
 FRAME = 1920
 """Samples in one frame of codes, which is 80 ms."""

@@ -32,7 +32,8 @@ def load(path: _checkpoint.Source | None = None) -> Params:
     By default the file is taken from the `silero-vad` package, 6.3 or later. That is never imported, so
     `pip install --no-deps "silero-vad>=6.3"` is enough, and leaves out PyTorch.
     """
-    read = _checkpoint.tensors(_package_data() if path is None else path, "silero_vad_16k.safetensors").read
+    checkpoint = _checkpoint.Checkpoint(_package_data() if path is None else path)
+    read = checkpoint.tensors("silero_vad_16k.safetensors").read
     params = {
         "fourier": read("stft_conv.weight", 2 * _BINS, 1, _WINDOW)[:, 0].T,
         "convs": [

@@ -9,6 +9,7 @@ import soundfile
 import soxr
 from hypothesis import given
 from hypothesis import strategies as st
+from models.hub_cache import publish
 from models.mimi_reference import RECORDING
 
 from jpulse._cli import batch
@@ -87,12 +88,13 @@ def test_memory_does_not_grow_with_the_file(tmp_path, capsys):
     assert result["peak"] < 4 * 16000 * 60  # One minute of samples.
 
 
-def test_transcribe_gives_the_text_of_transformers(jpulse, tmp_path):
+def test_transcribe_gives_the_text_of_transformers(jpulse, tmp_path, monkeypatch):
+    publish(monkeypatch, tmp_path, "owner/model", main=NEMOTRON / "unusual", v1=NEMOTRON / "checkpoint")
     with np.load(NEMOTRON / "reference.npz") as reference:
         soundfile.write(path := str(tmp_path / "words.wav"), reference["audio"], 16000, "FLOAT")
         text = str(reference["text"])
     status, out, err = jpulse(
-        "transcribe", "--json", "--model", NEMOTRON / "checkpoint", path, "missing.wav", path
+        "transcribe", "--json", "--model", "owner/model", "--revision", "v1", path, "missing.wav", path
     )
     assert (status, len(err)) == (1, 1)
     assert [json.loads(line) for line in out] == 2 * [{"file": path, "text": text}]

@@ -56,13 +56,13 @@ def test_a_bad_output_gets_one_line(jpulse, tmp_path, output, fault):
 
 
 def test_a_failed_download_gets_one_line(jpulse, tmp_path, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise ConnectionError("no route\nto host")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
-    status, out, (line,) = jpulse("codec", RECORDING, tmp_path / "out.wav")
+    status, out, (line,) = jpulse("codec", RECORDING, tmp_path / "out.wav", "--revision", "v2")
     assert (status, out) == (1, [])
-    assert "kyutai/mimi" in line and "could not be downloaded" in line
+    assert "kyutai/mimi at v2" in line and "could not be downloaded" in line
     assert not list(tmp_path.iterdir())
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -75,13 +74,13 @@ class Config:
         return self.hop * self.subsampling_stride**self.subsampling_stages
 
 
-def read_config(source: _checkpoint.Source) -> Config:
+def read_config(checkpoint: _checkpoint.Checkpoint) -> Config:
     """The sizes that a checkpoint's model and feature extractor were saved with."""
-    model = _checkpoint.config(source)
+    model = checkpoint.settings("config.json")
     if model.get("model_type") != "nemotron_asr_streaming":
-        raise ValueError(f"{source} holds a {model.get('model_type')!r}, not a 'nemotron_asr_streaming'.")
+        raise ValueError(f"{checkpoint} holds a {model.get('model_type')!r}, not a 'nemotron_asr_streaming'.")
     try:
-        encoder, features = model["encoder_config"], _feature_extractor(source)
+        encoder, features = model["encoder_config"], _feature_extractor(checkpoint)
         return Config(
             sample_rate=features["sampling_rate"],
             hop=features["hop_length"],
@@ -111,12 +110,10 @@ def read_config(source: _checkpoint.Source) -> Config:
             max_symbols=model["max_symbols_per_step"],
         )
     except KeyError as error:
-        raise ValueError(f"the config of {source} does not state {error}") from error
+        raise ValueError(f"the config of {checkpoint} does not state {error}") from error
 
 
-def _feature_extractor(source: _checkpoint.Source) -> dict[str, Any]:
+def _feature_extractor(checkpoint: _checkpoint.Checkpoint) -> dict[str, Any]:
     """A processor saves these settings inside its own file, and a lone feature extractor in another."""
-    try:
-        return json.loads(_checkpoint.find(source, "processor_config.json").read_bytes())["feature_extractor"]
-    except (OSError, KeyError):
-        return json.loads(_checkpoint.find(source, "preprocessor_config.json").read_bytes())
+    processor = checkpoint.settings("processor_config.json", optional=True)
+    return processor.get("feature_extractor") or checkpoint.settings("preprocessor_config.json")

@@ -36,15 +36,21 @@ class Params:
         return f"Params({self.config})"
 
 
-def load(source: _checkpoint.Source = DEFAULT_SOURCE, *, dtype: DTypeLike = jnp.float32) -> Params:
+def load(
+    source: _checkpoint.Source = DEFAULT_SOURCE,
+    *,
+    revision: str | None = None,
+    dtype: DTypeLike = jnp.float32,
+) -> Params:
     """Reads a checkpoint of transformers' `NemotronAsrStreamingForRNNT`, saved with its processor.
 
     Args:
         source: a hub name or a folder.
+        revision: a branch, tag or commit of a hub name.
         dtype: of the weights and the activations. The front end, norms and sums are always float32.
     """
-    dtype, config = _floating(dtype), read_config(source)
-    tensors = _checkpoint.tensors(source)
+    dtype, checkpoint = _floating(dtype), _checkpoint.Checkpoint(source, revision)
+    config, tensors = read_config(checkpoint), checkpoint.tensors()
 
     def take(name: str, shape: tuple[int, ...]) -> jax.Array:
         if tensors[name].shape != shape:

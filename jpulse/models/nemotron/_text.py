@@ -38,8 +38,11 @@ class Vocabulary:
         return ids[ids != self.blank].tolist()
 
 
-def load_vocabulary(source: _checkpoint.Source = DEFAULT_SOURCE) -> Vocabulary:
+def load_vocabulary(
+    source: _checkpoint.Source = DEFAULT_SOURCE, *, revision: str | None = None
+) -> Vocabulary:
     """Reads the `tokenizer.json` of a checkpoint, given as for `load`."""
-    config, path = read_config(source), _checkpoint.find(source, "tokenizer.json")
+    checkpoint = _checkpoint.Checkpoint(source, revision)
+    config, path = read_config(checkpoint), checkpoint.find("tokenizer.json")
     tokenizer = _checkpoint.require("tokenizers").Tokenizer.from_file(str(path)).compile()
     return Vocabulary(tokenizer, config.vocabulary_size, config.blank)
