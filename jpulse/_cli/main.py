@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
 from jpulse._cli import report
@@ -15,7 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         # Imported here, so that --help works without the `models` extra.
-        status = importlib.import_module(f"jpulse._cli.{options.command}").run(options)
+        command = importlib.import_module(f"jpulse._cli.{options.command}")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: report.warning(message)
+            status = command.run(options)
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -69,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         "hub name or folder (default: nvidia/nemotron-speech-streaming-en-0.6b)",
     )
     transcribe.add_argument(
-        "--lookahead", type=int, choices=(0, 1, 6, 13), default=13, help="in frames of 80 ms (default: 13)"
+        "--lookahead", type=int, choices=(0, 1, 6, 13), help="in frames of 80 ms (default: the checkpoint's)"
     )
 
     for hub in (codec, transcribe):

@@ -1,4 +1,4 @@
-"""What the commands print: results on stdout, failures and progress on stderr."""
+"""What the commands print: results on stdout, and failures, warnings and progress on stderr."""
 
 import sys
 from typing import Any
@@ -13,6 +13,10 @@ def printable(text: object) -> str:
 
 def failure(error: Exception) -> None:
     print(f"jpulse: {printable(error)}", file=sys.stderr, flush=True)
+
+
+def warning(message: object) -> None:
+    print(f"jpulse: warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def progress(total: float, unit: str, shown: bool | None) -> Any:

@@ -16,11 +16,12 @@ def run(options: argparse.Namespace) -> int:
         source = nemotron.DEFAULT_SOURCE if options.model is None else options.model
         vocabulary = nemotron.load_vocabulary(source, revision=options.revision)
         params = nemotron.load(source, revision=options.revision)
+        lookahead = params.config.lookahead if options.lookahead is None else options.lookahead
         return batch.Model(
-            functools.partial(nemotron.transcribe, lookahead=options.lookahead),
+            functools.partial(nemotron.transcribe, lookahead=lookahead),
             params,
             params.config.sample_rate,
-            (options.lookahead + 1) * params.config.samples_per_frame,
+            (lookahead + 1) * params.config.samples_per_frame,
             lambda: _Transcript(vocabulary.incremental()),
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jpulse.models import _checkpoint
+from jpulse.models import _checkpoint, _settings
 
 Params = dict[str, Any]
 # Gives the checkpoint's tensor of this name, which has this shape.
@@ -27,24 +27,39 @@ _WIDTH, _CODE_WIDTH, _LAYERS = 512, 256, 8
 _STAGES = ((64, 4), (128, 5), (256, 6), (512, 8))
 
 # The settings that change the result but not the shape of any tensor that is read.
-_CONFIG = {
+_FIXED = {
     "model_type": "mimi",
     "attention_bias": False,
     "head_dim": HEAD_DIM,
+    "frame_rate": 12.5,
+    "_frame_rate": 12.5,
     "hidden_act": "gelu",
+    "is_causal": True,
     "norm_eps": NORM_EPSILON,
+    "num_attention_heads": _WIDTH // HEAD_DIM,
     "num_hidden_layers": _LAYERS,
+    "num_quantizers": CODEBOOKS,
     "num_residual_layers": 1,
     "num_semantic_quantizers": 1,
     "pad_mode": "constant",
+    "partial_rotary_factor": 1,
     "rope_parameters": {"rope_theta": ROTARY_BASE, "rope_type": "default"},
+    "rope_scaling": None,
     "rope_theta": ROTARY_BASE,
     "sampling_rate": SAMPLE_RATE,
     "sliding_window": WINDOW,
     "trim_right_ratio": 1.0,
     "use_causal_conv": True,
     "use_conv_shortcut": False,
+    "use_streaming": False,
 }
+# Sizes that the tensors' shapes are checked for, then settings that have no effect on this architecture.
+_INERT = """
+    audio_channels codebook_dim codebook_size compress hidden_size intermediate_size kernel_size
+    last_kernel_size num_filters num_key_value_heads residual_kernel_size upsample_groups upsampling_ratios
+    vector_quantization_hidden_dimension
+    dilation_growth_rate is_encoder_decoder layer_scale_initial_scale normalize
+""".split()
 
 
 def load(source: _checkpoint.Source = DEFAULT_SOURCE, *, revision: str | None = None) -> Params:
@@ -56,9 +71,9 @@ def load(source: _checkpoint.Source = DEFAULT_SOURCE, *, revision: str | None = 
     """
     checkpoint = _checkpoint.Checkpoint(source, revision)
     config = checkpoint.settings("config.json")
-    for name, value in _CONFIG.items():
-        if config.get(name, value) != value:
-            raise ValueError(f"{source} sets {name} to {config[name]!r}, where Mimi has {value!r}")
+    if config.get("sliding_window", WINDOW) is None:  # Here null does not mean the default.
+        config["sliding_window"] = math.inf
+    _settings.check(str(checkpoint), config, _FIXED, _INERT)
     return jax.device_put(_arrange(checkpoint.tensors().read))
 
 

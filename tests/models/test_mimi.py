@@ -1,5 +1,6 @@
 import json
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from jpulse.models import mimi
 
 @pytest.fixture(scope="module")
 def params():
-    return mimi.load()
+    with warnings.catch_warnings(action="error", category=UserWarning):  # Every published setting is known.
+        return mimi.load()
 
 
 def assert_close(actual, expected):
@@ -91,9 +93,24 @@ def test_refuses_other_codes(params, codes):
         mimi.decode(params, codes)
 
 
-def test_refuses_other_settings(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mimi", "sliding_window": 100}))
-    with pytest.raises(ValueError, match="sliding_window to 100"):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"sliding_window": 100},
+        {"sliding_window": None},
+        {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": None},
+        {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        {"frame_rate": 25},
+        {"_frame_rate": 25},
+        {"is_causal": False},
+        {"use_streaming": True},
+        {"quantization_config": {"quant_method": "fp8"}},
+    ],
+    ids=str,
+)
+def test_refuses_other_settings(tmp_path, change):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mimi"} | change))
+    with pytest.raises(ValueError, match=f"sets {next(iter(change))} to"):
         mimi.load(tmp_path)
 
 

@@ -15,7 +15,7 @@ from jpulse.models.nemotron._layers import linear
 from jpulse.models.nemotron._params import Params, Weights
 
 
-def transcribe(params: Params, audio: ArrayLike, lookahead: int = 13) -> jax.Array:
+def transcribe(params: Params, audio: ArrayLike, lookahead: int | None = None) -> jax.Array:
     """The tokens that each frame emits: `int32[frames, max_symbols]`, padded with `config.blank`.
 
     The arguments are those of `encode`. A `Vocabulary` turns the result into text.

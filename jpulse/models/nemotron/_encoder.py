@@ -19,14 +19,15 @@ from jpulse.models.nemotron._layers import causal_conv, layer_norm, linear
 from jpulse.models.nemotron._params import Params, Weights
 
 
-def encode(params: Params, audio: ArrayLike, lookahead: int = 13) -> jax.Array:
+def encode(params: Params, audio: ArrayLike, lookahead: int | None = None) -> jax.Array:
     """The encoder's frames, `[frames, width]`: one for each `config.samples_per_frame` samples.
 
     Args:
         params: from `load`.
         audio: `[samples]`, mono, at `config.sample_rate`.
         lookahead: attention works in chunks of `lookahead + 1` frames, each of which sees all of its own
-            chunk. NVIDIA trained with 0, 1, 6 and 13; more is slower to answer and more accurate.
+            chunk. NVIDIA trained with 0, 1, 6 and 13; more is slower to answer and more accurate. The default
+            is the checkpoint's, `config.lookahead`.
     """
     return conformer(params, subsample(params, log_mel(params.config, audio)), lookahead)
 
@@ -36,8 +37,9 @@ def subsample(params: Params, features: jax.Array) -> jax.Array:
     return _subsample(params.config, params.subsampling, features)
 
 
-def conformer(params: Params, x: jax.Array, lookahead: int = 13) -> jax.Array:
+def conformer(params: Params, x: jax.Array, lookahead: int | None = None) -> jax.Array:
     """The conformer layers alone, on `[frames, width]`."""
+    lookahead = params.config.lookahead if lookahead is None else lookahead
     if isinstance(lookahead, jax.core.Tracer):
         raise TypeError("nemotron: lookahead sets shapes. Bind it with functools.partial, or make it static.")
     if not isinstance(lookahead, numbers.Integral) or lookahead < 0:
@@ -51,10 +53,10 @@ def conformer(params: Params, x: jax.Array, lookahead: int = 13) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _subsample(config: Config, weights: Weights, features: jax.Array) -> jax.Array:
-    stride = config.subsampling_stride
-    x = jax.nn.relu(causal_conv(weights["stem"], features[:, :, None], stride))
+    stride, activation = config.subsampling_stride, ACTIVATIONS[config.subsampling_activation]
+    x = activation(causal_conv(weights["stem"], features[:, :, None], stride))
     for stage in weights["stages"]:
-        x = jax.nn.relu(linear(stage["pointwise"], causal_conv(stage["depthwise"], x, stride)))
+        x = activation(linear(stage["pointwise"], causal_conv(stage["depthwise"], x, stride)))
     x = linear(weights["out"], jax.lax.collapse(x, 1))
     return x * math.sqrt(config.width) if config.scale_input else x
 

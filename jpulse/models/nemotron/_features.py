@@ -28,9 +28,13 @@ def log_mel(config: Config, audio: ArrayLike) -> jax.Array:
     padded = jnp.pad(emphasised, (before, config.window - before))
     count = (len(audio) - config.fft_size % 2) // config.hop
     frames = padded[config.hop * jnp.arange(count)[:, None] + jnp.arange(config.window)[None]]
-    spectrum = jnp.fft.rfft(frames * np.hanning(config.window).astype(np.float32)[None], config.fft_size)
+    spectrum = jnp.fft.rfft(frames * _rounded(config, np.hanning(config.window))[None], config.fft_size)
     power = spectrum.real**2 + spectrum.imag**2
-    return jnp.log(power @ _mel_filters(config) + _FLOOR)
+    return jnp.log(power @ _rounded(config, _mel_filters(config)) + _FLOOR)
+
+
+def _rounded(config: Config, constants: np.ndarray) -> np.ndarray:
+    return constants.astype(jnp.dtype(config.filter_dtype)).astype(np.float32)
 
 
 def _mel_filters(config: Config) -> np.ndarray:

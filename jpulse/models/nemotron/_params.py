@@ -13,7 +13,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jpulse.models import _checkpoint
-from jpulse.models.nemotron._config import Config, read_config
+from jpulse.models.nemotron._config import Config
+from jpulse.models.nemotron._saved_config import read_config
 
 DEFAULT_SOURCE = "nvidia/nemotron-speech-streaming-en-0.6b"
 

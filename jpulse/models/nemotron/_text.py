@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jpulse.models import _checkpoint
-from jpulse.models.nemotron._config import read_config
 from jpulse.models.nemotron._params import DEFAULT_SOURCE
+from jpulse.models.nemotron._saved_config import read_config
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,5 +44,17 @@ def load_vocabulary(
     """Reads the `tokenizer.json` of a checkpoint, given as for `load`."""
     checkpoint = _checkpoint.Checkpoint(source, revision)
     config, path = read_config(checkpoint), checkpoint.find("tokenizer.json")
+    _refuse_clean_up(checkpoint)
     tokenizer = _checkpoint.require("tokenizers").Tokenizer.from_file(str(path)).compile()
     return Vocabulary(tokenizer, config.vocabulary_size, config.blank)
+
+
+def _refuse_clean_up(checkpoint: _checkpoint.Checkpoint) -> None:
+    """Dropping the space before punctuation would take back text that a stream has already given."""
+    settings = checkpoint.settings("tokenizer_config.json", optional=True)
+    # transformers skips this step for BPE, unless it is told twice.
+    if settings.get("clean_up_tokenization_spaces") and (
+        settings.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
+        or checkpoint.settings("tokenizer.json")["model"].get("type") != "BPE"
+    ):
+        raise ValueError(f"{checkpoint} sets clean_up_tokenization_spaces, which jpulse does not support")
