@@ -11,6 +11,7 @@ import numpy as np
 
 import jpulse
 from jpulse._cli import audio, report
+from jpulse._cli.bad_file import BadFile
 
 
 class Listener(Protocol):
@@ -58,7 +59,7 @@ class _Job:
         try:
             self.handle.end()
         except ValueError as error:
-            raise audio.BadFile(f"{self.recording.path} is too short for the model. {error}") from error
+            raise BadFile(f"{self.recording.path} is too short for the model. {error}") from error
         self.ended = True
 
 
@@ -69,7 +70,7 @@ def run(options: argparse.Namespace, load: Callable[[], Model]) -> int:
         printed, status = 0, 0
         for index, result in _results(options, load, lambda done: bar.update(done - bar.n)):
             with bar.external_write_mode():
-                if isinstance(result, audio.BadFile):
+                if isinstance(result, BadFile):
                     report.failure(result)
                     finished[index], status = [], 1
                 else:
@@ -99,7 +100,7 @@ def _results(
             admitted += 1
             try:
                 recording = audio.Recording(path)
-            except audio.BadFile as error:
+            except BadFile as error:
                 yield index, error
                 continue
             if model is None:  # Not before, so that a mistyped name costs no download.
@@ -123,7 +124,7 @@ def _turn(pool: Any, jobs: dict[int, _Job], pulse: int) -> list[tuple[int, Any]]
     for index, job in jobs.items():
         try:
             job.supply(pulse)
-        except audio.BadFile as error:
+        except BadFile as error:
             over[index] = error
     pool.turn()
     for index, job in jobs.items():

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 import jpulse
-from jpulse._cli import audio, report
+from jpulse._cli import audio, output, report
+from jpulse._cli.bad_file import BadFile
 from jpulse.models import mimi
 
 # The whole-signal functions need memory in proportion to length, so only this much is compared with them.
@@ -28,11 +29,12 @@ class _Stages(NamedTuple):
 
 def run(options: argparse.Namespace) -> int:
     if all(map(os.path.exists, paths := (options.input, options.output))) and os.path.samefile(*paths):
-        raise audio.BadFile(f"cannot write {options.output}: it is the input")
+        raise BadFile(f"cannot write {options.output}: it is the input")
     with jax.default_matmul_precision("highest"):
         with (
+            # First, so that a bad OUT does not use up a pipe.
+            output.writer(options.output, mimi.SAMPLE_RATE) as write,
             contextlib.closing(audio.Recording(options.input)) as recording,
-            audio.writer(options.output, mimi.SAMPLE_RATE) as write,
         ):
             source = mimi.DEFAULT_SOURCE if options.model is None else options.model
             params = mimi.load(source, revision=options.revision)

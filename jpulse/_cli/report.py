@@ -16,16 +16,21 @@ def failure(error: Exception) -> None:
 
 
 def warning(message: object) -> None:
-    print(f"jpulse: warning: {printable(message)}", file=sys.stderr, flush=True)
+    with _bar().external_write_mode():
+        print(f"jpulse: warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def progress(total: float, unit: str, shown: bool | None) -> Any:
     """A bar that counts fractions of a unit. If `shown` is None, it appears only on a terminal."""
-    with needs_extra("models"):
-        import tqdm
-    return tqdm.tqdm(
+    return _bar()(
         total=total,
         bar_format="{l_bar}{bar}| {n:.1f}/{total:.1f} " + unit + " [{elapsed}<{remaining}]",
         disable=None if shown is None else not shown,
         leave=False,
     )
+
+
+def _bar() -> Any:
+    with needs_extra("models"):
+        import tqdm
+    return tqdm.tqdm

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from models.mimi_reference import RECORDING
 
 from jpulse._cli import audio
+from jpulse._cli.bad_file import BadFile
 
 FORMATS = [
     ("wav", "PCM_16", 1e-4),
@@ -55,61 +57,36 @@ def test_blocks_join_into_the_whole_file_resampled(tmp_path_factory, frames, rat
     np.testing.assert_allclose(read(path), soxr.resample(samples.mean(1), rate, 16000), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("extension", "damage"),
-    [
-        ("ogg", lambda data: data[:30_000] + bytes(3000) + data[33_000:]),
-        ("mp3", lambda data: data[data.index(data[:2], 20) :]),  # Drops the frame that states the length.
-        ("mp3", lambda data: data + data),
-    ],
-)
-def test_audio_is_never_lost_in_silence(tmp_path, extension, damage):
-    soundfile.write(path := tmp_path / f"speech.{extension}", *soundfile.read(RECORDING))
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(audio.BadFile, match="damaged or misstates its length"):
-        read(path)
-
-
-def test_a_trailing_tag_is_not_lost_audio(tmp_path):
-    soundfile.write(path := tmp_path / "tagged.mp3", tone(300, 16000), 16000)
-    path.write_bytes(path.read_bytes() + b"APETAGEX" + bytes(10_000))
-    assert len(read(path)) == 3 * 16000
-
-
 def test_goes_by_content_and_not_by_name(tmp_path):
     (path := tmp_path / os.fsdecode(b"caf\xe9.raw")).write_bytes(RECORDING.read_bytes())
     np.testing.assert_array_equal(read(path), read(RECORDING))
 
 
-def test_reads_a_pipe(tmp_path):
-    soundfile.write(tmp_path / "tone.wav", tone(300, 8000, 1), 8000)
-    source, sink = os.pipe()
-    os.write(sink, (tmp_path / "tone.wav").read_bytes())
-    os.close(sink)
-    np.testing.assert_array_equal(read(f"/dev/fd/{source}"), read(tmp_path / "tone.wav"))
-    os.close(source)
-
-
 def test_a_bad_file_is_named_with_its_fault(bad_files):
     for path, fault in bad_files.items():
-        with pytest.raises(audio.BadFile, match=fault) as error:
+        with pytest.raises(BadFile, match=fault) as error:
             read(path)
         assert path in str(error.value)
 
 
-@pytest.mark.parametrize("extension", ["wav", "FLAC", "ogg", "mp3"])
-def test_writes_the_format_of_the_extension(tmp_path, extension):
-    with audio.writer(str(path := tmp_path / f"out.{extension}"), 24000) as write:
-        for block in np.split(tone(300, 24000), 10):
-            write(block)
-    assert soundfile.info(path).format == extension.upper()
-    np.testing.assert_allclose(soundfile.read(path)[0][1000:-1000], tone(300, 24000)[1000:-1000], atol=0.02)
-    assert list(tmp_path.iterdir()) == [path]
+@pytest.mark.parametrize(("extension", "gain"), [("wav", -1), ("wav", -0.8), ("ogg", -1), ("mp3", -1)])
+def test_channels_in_opposite_phase_are_refused(tmp_path, extension, gain):
+    speech = soundfile.read(RECORDING, frames=48000)[0]
+    soundfile.write(path := tmp_path / f"wired.{extension}", np.outer(speech, [1, gain]) + 0.1, 16000)
+    with pytest.raises(BadFile, match=r"opposite phase.*Keep one channel"):
+        read(path)
 
 
-def test_a_failure_leaves_the_old_output_alone(tmp_path):
-    (path := tmp_path / "out.wav").write_text("old")
-    with pytest.raises(KeyboardInterrupt), audio.writer(str(path), 24000) as write:
-        write(np.zeros(10))
-        raise KeyboardInterrupt
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+def test_a_stretch_in_opposite_phase_gets_a_warning(tmp_path, capfd):
+    left = tone(300, 16000, 10)
+    right = np.concatenate([left[:128_000], -left[128_000:]])
+    soundfile.write(path := tmp_path / "edited.wav", np.stack([left, right], 1), 16000)
+    np.testing.assert_allclose(read(path), (left + right) / 2, atol=1e-4)
+    assert re.search(r"warning: .* opposite phase.* about 2\.0 s", capfd.readouterr().err)
+
+
+@pytest.mark.parametrize("gains", [(0, 0), (1, 0), (1, -0.3), (1, *[0] * 15)])
+def test_silent_or_faint_channels_are_not_opposite_phase(tmp_path, capfd, gains):
+    soundfile.write(path := tmp_path / "uneven.wav", np.outer(tone(300, 16000), gains), 16000)
+    np.testing.assert_allclose(read(path), np.mean(gains) * tone(300, 16000), atol=1e-4)
+    assert capfd.readouterr().err == ""

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models.hub_cache import publish
 from models.mimi_reference import RECORDING
+from nemotron import variants
 
 from jpulse._cli import batch
 from jpulse._cli.vad import Segments
@@ -98,6 +99,18 @@ def test_transcribe_gives_the_text_of_transformers(jpulse, tmp_path, monkeypatch
     )
     assert (status, len(err)) == (1, 1)
     assert [json.loads(line) for line in out] == 2 * [{"file": path, "text": text}]
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_transcribe_follows_the_checkpoint_and_warns_in_one_line(jpulse, tmp_path):
+    name = "processor's look-ahead"
+    model = variants.edited(tmp_path / "model", variants.VARIANTS[name] | {"config/novelty": 2})
+    with np.load(NEMOTRON / "reference.npz") as reference, np.load(NEMOTRON / "variants.npz") as expected:
+        soundfile.write(path := tmp_path / "a.wav", reference["audio"][: variants.SAMPLES], 16000, "FLOAT")
+        text = str(expected[f"{name}/text"])
+    status, out, (line,) = jpulse("transcribe", "--model", model, path)
+    assert (status, out) == (0, [f"{path}\t{text}"])
+    assert line.startswith(f"jpulse: warning: {model} sets novelty")
 
 
 @pytest.mark.parametrize("command", ["vad", "transcribe"])

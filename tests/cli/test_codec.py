@@ -55,6 +55,14 @@ def test_a_bad_output_gets_one_line(jpulse, tmp_path, output, fault):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [RECORDING.read_bytes()]
 
 
+def test_a_read_only_output_is_refused_before_any_work(jpulse, tmp_path):
+    (path := tmp_path / "out.wav").write_text("old")
+    path.chmod(0o444)
+    result = jpulse("codec", RECORDING, path, "--model", "absent")
+    assert result == (1, [], [f"jpulse: cannot write {path}: it is read-only"])
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
 def test_a_failed_download_gets_one_line(jpulse, tmp_path, monkeypatch):
     def fail(*_, **__):
         raise ConnectionError("no route\nto host")
