@@ -16,7 +16,7 @@ import numpy as np
 
 import jpulse
 from benchmarks import common
-from jpulse.pallas.platform import device_obstacle
+from jpulse.pallas.platform import device_unsupported
 
 LARGE = 2**30  # Bytes moved by a step: twenty times an H100's L2 cache.
 
@@ -220,7 +220,7 @@ def measure(case, lanes, futures, default, bandwidth):
 def main():
     options = common.arguments(__doc__).parse_args()
     implementations = ("xla", "pallas")
-    if obstacle := device_obstacle():
+    if obstacle := device_unsupported():
         print(f"skipping the kernels: {obstacle}", flush=True)
         implementations = ("xla",)
     cases, sizes = (CASES[::6], [2**16]) if options.quick else (CASES, [2**17, 2**24, LARGE])

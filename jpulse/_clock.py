@@ -11,9 +11,20 @@ from jax.typing import ArrayLike
 _WORD = 2**32
 
 
+def words(count: int) -> np.ndarray:
+    """A clock on the host that reads `count`."""
+    return np.array([count % _WORD, count // _WORD], np.uint32)
+
+
+def reading(clock: ArrayLike) -> int:
+    """The inverse of `words`."""
+    low, high = np.asarray(clock).tolist()
+    return low + high * _WORD
+
+
 def start(count: int = 0) -> jax.Array:
     """A clock that reads `count`."""
-    return jnp.array(np.array([count % _WORD, count // _WORD], np.uint32))
+    return jnp.array(words(count))
 
 
 def tick(clock: jax.Array, count: ArrayLike = 1) -> jax.Array:

@@ -13,9 +13,15 @@ from jpulse.pallas.primitive import Implementation
 
 @dataclasses.dataclass(frozen=True)
 class Converting:
-    """The value of `converting` while `pulsify` traces."""
+    """The value of `converting` while `pulsify` or `from_step` traces.
+
+    Attributes:
+        implementation: the caller's choice.
+        nested: under `from_step`, a set that gathers the streams whose steps are called.
+    """
 
     implementation: Implementation
+    nested: Any = None
 
 
 # Part of jit's cache key, so that marks neither leak out of a conversion nor go missing inside one.
@@ -32,6 +38,21 @@ class Marked:
         """Which operands share leading batch axes with the result."""
         return (False,) * operands
 
+    def is_batch_axis(self, axis: int, rank: int) -> bool:
+        """Whether it treats each entry along this axis of its result by itself."""
+        return False
+
+    def leaves_alone(self, operands: Sequence[tuple[int, ...]], axis: int, rank: int) -> bool:
+        """Whether it treats each frame by itself, given the time axes of its operands and of its result."""
+        takes = self.takes_batch_axes(len(operands))
+        return self.is_batch_axis(axis, rank) and not any(
+            axes for axes, taken in zip(operands, takes) if not taken
+        )
+
+    def bodies(self, operands: Sequence[Any]) -> list[Any]:
+        """Jaxprs of the user's code in it, for operands of these types."""
+        return []
+
 
 @dataclasses.dataclass(frozen=True)
 class Mapped(Marked):
@@ -42,6 +63,32 @@ class Mapped(Marked):
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         return jax.vmap(self.function, self.in_axes)(*arrays)
+
+    def leaves_alone(self, operands: Sequence[tuple[int, ...]], axis: int, rank: int) -> bool:
+        if axis == 0:
+            return all(
+                axes == (() if mapped is None else (0,)) for axes, mapped in zip(operands, self.in_axes)
+            )
+        inner = [
+            tuple(a - (mapped is not None) for a in axes) for axes, mapped in zip(operands, self.in_axes)
+        ]
+        return self.function.leaves_alone(inner, axis - 1, rank - 1)
+
+    def bodies(self, operands: Sequence[Any]) -> list[Any]:
+        one = lambda x, axis: jax.ShapeDtypeStruct(x.shape if axis is None else x.shape[1:], x.dtype)
+        return self.function.bodies(list(map(one, operands, self.in_axes)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque(Marked):
+    """Stands in a fingerprint for a result that its label says all about."""
+
+    label: str
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def __call__(self, *arrays: jax.Array) -> jax.Array:
+        return jax.numpy.zeros(self.shape, self.dtype)
 
 
 def call(function: Marked, *arrays: jax.Array) -> jax.Array:

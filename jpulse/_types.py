@@ -13,6 +13,10 @@ class NotStreamable(ValueError):
     """`pulsify` cannot make a stream that equals the function. The message says where, why and what to do."""
 
 
+class StreamFailed(ValueError):
+    """A stream has stopped rather than give a wrong frame. The message says where, why and what to do."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Pulse:
     """Marks a streamed argument of `pulsify`.
@@ -114,3 +118,18 @@ class Output:
 def array_type(x: Any) -> str:
     """Spells anything with a shape and a dtype as `float32[4, 3]`."""
     return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
+
+
+def is_key(x: Any) -> bool:
+    """Whether `x` is a typed PRNG key, which NumPy cannot hold."""
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def raw_bits(x: Any) -> Any:
+    """The data of a PRNG key, and any other array as it is."""
+    return jax.random.key_data(x) if is_key(x) else x
+
+
+def from_raw_bits(x: Any, like: Any) -> Any:
+    """The inverse of `raw_bits`."""
+    return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x

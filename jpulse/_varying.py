@@ -7,10 +7,10 @@ import jax
 from jax import lax
 
 
-def vary_alike(arrays: Sequence[Any], like: Sequence[Any] = ()) -> Sequence[Any]:
+def vary_alike(arrays: Sequence[Any], like: Sequence[Any] = ()) -> list[Any]:
     """Inside `shard_map` a primitive's operands must vary over the same mesh axes."""
     if jax.sharding.get_abstract_mesh().empty:
-        return arrays
+        return list(arrays)
     varying = lambda x: jax.typeof(x).manual_axis_type.varying
     union = frozenset().union(*map(varying, (*arrays, *like)))
     return [

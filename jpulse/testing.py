@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jpulse._convert.arguments import Signature
-from jpulse._convert.stream import pulsify
+from jpulse._convert.pulsify import pulsify
 from jpulse._extras import needs_extra
 from jpulse._lanes.structure import shapes_of
+from jpulse._stream.arguments import Signature
 from jpulse._types import SHARED, Chunk, PerLane, Pulse
 
 with needs_extra("testing"):

@@ -6,34 +6,34 @@ from typing import Any
 
 import jax
 
-from jpulse._convert import tracing
-from jpulse._convert.arguments import Signature
-from jpulse._convert.lengths import divisors
-from jpulse._convert.plan import Plan
+from jpulse._convert.passes.fitting import divisors
 from jpulse._convert.refusal import Refusal
 from jpulse._convert.search import FARTHEST, NoLength, Search
-from jpulse._convert.tracing import Tracer
-from jpulse._types import STREAMED, role
+from jpulse._convert.trace.tracer import Tracer, first_line
+from jpulse._stream.arguments import Signature
+from jpulse._types import STREAMED, NotStreamable, role
 from jpulse.pallas.primitive import Implementation
 
 
-def convert(
-    fn: Callable[..., Any], arguments: Sequence[Any], implementation: Implementation
-) -> tuple[Plan, Any]:
-    """The plan of a stream that equals `fn`, and the structure of its results."""
+def settle(fn: Callable[..., Any], arguments: Sequence[Any], implementation: Implementation) -> Search:
+    """A search that has found the graph of `fn`."""
     tracer = Tracer(fn, Signature(arguments), implementation)
     try:
-        search = _settle(tracer)
-        return Plan(search.measures, search.padded, search.min_length, implementation), search.base.out_tree
+        return _settle(tracer)
     except Refusal as refusal:
         if refusal.provisional and (multiple := _multiple_that_would_do(fn, arguments, tracer.signature)):
             refusal.repair = (
                 f"declare that the signal is zero-padded to a multiple of {multiple}, "
                 f"with Pulse(..., multiple={multiple})"
             )
-        if refusal.site is None or refusal.site.line() is None:
-            refusal.line = refusal.line or tracing.first_line(fn)
-        raise refusal.public() from None
+        raise
+
+
+def public(refusal: Refusal, fn: Callable[..., Any]) -> NotStreamable:
+    """The error that users see. If no operation of theirs is to blame, it shows where the function begins."""
+    if refusal.site is None or refusal.site.line() is None:
+        refusal.line = refusal.line or first_line(fn)
+    return refusal.public()
 
 
 def _settle(tracer: Tracer) -> Search:
@@ -68,7 +68,7 @@ def _multiple_that_would_do(
         changed = jax.tree.unflatten(tree, [dataclasses.replace(first, multiple=multiple), *rest])
         tracer = Tracer(fn, Signature([*arguments[:position], changed, *arguments[position + 1 :]]), None)
         try:
-            return Search(tracer, max(64, 8 * signature.frames)).run().measures.period
+            return Search(tracer, max(64, 8 * signature.frames)).run().domain.fit.period
         except (Refusal, NoLength):
             return None
 

@@ -6,29 +6,17 @@ import os
 import sysconfig
 from typing import Any
 
-import jax
-
+from jpulse._jax_internals import defining_file, is_jax, stack_of
 from jpulse._types import NotStreamable
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
 _JPULSE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = os.path.join(_JPULSE, "models")
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 
 
-def is_jax(file: str) -> bool:
-    """Whether a source file is JAX's own."""
-    return file.startswith(_JAX)
-
-
 def is_machinery(file: str) -> bool:
     """Whether a source file is JAX's or jpulse's, the models apart."""
     return is_jax(file) or (file.startswith(_JPULSE) and not file.startswith(_MODELS))
-
-
-def defining_file(jaxpr: Any) -> str:
-    """The file of the function that a jaxpr was traced from."""
-    return (jaxpr.debug_info.func_src_info or "").partition(" at ")[2].rpartition(":")[0]
 
 
 def user_line(frames: list[tuple[str, int]]) -> tuple[str, int] | None:
@@ -58,9 +46,15 @@ class Site:
         """The user's file and line."""
         return user_line(self.frames())
 
+    def is_in_jpulse(self) -> bool:
+        """Whether one of jpulse's whole-signal functions wrote it."""
+        files = [file for file, _ in stack_of(self.traceback) if not is_jax(file)]
+        is_own = bool(files) and is_machinery(files[0]) and not files[0].startswith(_JPULSE + "_convert")
+        return is_own or (self.caller is not None and self.caller.is_in_jpulse())
+
     def frames(self) -> list[tuple[str, int]]:
         """Each file and line on the way to it, innermost first."""
-        own = [(frame.file_name, frame.line_num) for frame in self.traceback.frames] if self.traceback else []
+        own = stack_of(self.traceback)
         # The stack goes on into whoever called `pulsify`, or first traced a body that JAX has cached.
         inside = next((i for i, (file, _) in enumerate(own) if file.startswith(_JPULSE + "_convert")), None)
         if self.caller is None:
@@ -100,10 +94,28 @@ class Refusal(Exception):
     def public(self) -> NotStreamable:
         """The error that users see."""
         subject = f"`{self.site.name}`" if self.site else "this function"
-        lines = [f"Cannot stream {subject}: {self.why}."]
-        if line := self.line or (self.site.line() if self.site else None):
-            lines.append(f"  at {line[0]}:{line[1]}: {linecache.getline(*line).strip()}".rstrip(": "))
-        return NotStreamable("\n".join([*lines, f"  Repair: {self.repair}."]))
+        line = self.line or (self.site.line() if self.site else None)
+        return NotStreamable(f"Cannot stream {subject}: {self.why}.{quoted(line)}\n  Repair: {self.repair}.")
+
+
+def quoted(line: tuple[str, int] | None) -> str:
+    """The part of a message that shows a line of source, if one is known."""
+    return f"\n  at {line[0]}:{line[1]}: {linecache.getline(*line).strip()}".rstrip(": ") if line else ""
+
+
+def branches(
+    site: Site | None = None, *, line: tuple[str, int] | None = None, provisional: bool = False
+) -> Refusal:
+    """The refusal for Python control flow on the length."""
+    return Refusal(
+        "the function does different things at different lengths, as a Python branch or loop on the length "
+        "does, and a stream does not know its length until it ends",
+        "do the same at every length: use lax.scan for a loop over frames, and jpulse.linear_recurrence "
+        "for lax.associative_scan",
+        site,
+        line=line,
+        provisional=provisional,
+    )
 
 
 def varies(what: str, site: Site | None = None) -> Refusal:
@@ -112,9 +124,9 @@ def varies(what: str, site: Site | None = None) -> Refusal:
     return Refusal(why, "make it independent of the length", site, provisional=True)
 
 
-def needs_whole_signal(what: str, repair: str) -> Refusal:
+def needs_whole_signal(what: str, repair: str, *, provisional: bool = False) -> Refusal:
     """The refusal for unbounded look-ahead."""
-    return Refusal(f"{what}, so no output is known until the signal ends", repair)
+    return Refusal(f"{what}, so no output is known until the signal ends", repair, provisional=provisional)
 
 
 def no_rule(what: str) -> Refusal:

@@ -1,30 +1,26 @@
-"""Chooses the lengths to trace at, until a graph explains them all and nothing is left in doubt."""
+"""Chooses the lengths to trace at, until one graph explains them all and nothing is left in doubt."""
 
-import collections
 import dataclasses
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from jpulse._convert import tracing
-from jpulse._convert.graph import Wire
-from jpulse._convert.lengths import Length, divisors
-from jpulse._convert.lowering import Lowering
-from jpulse._convert.measuring import Measures
-from jpulse._convert.merging import merge
-from jpulse._convert.refusal import Refusal
-from jpulse._convert.rules import rule_for
-from jpulse._convert.tracing import Trace, Tracer
+from jpulse._convert.domain import Domain
+from jpulse._convert.evidence import Evidence
+from jpulse._convert.passes.fitting import divisors
+from jpulse._convert.refusal import Refusal, Site, branches
+from jpulse._convert.trace.comparison import Growth, check_same_arithmetic, growth, special_case
+from jpulse._convert.trace.tracer import Trace, Tracer
 
 _LONG = 4096  # One trace has at least this many frames, and 64 pulses.
-FARTHEST = 2**24  # One more is this long, if NumPy-built constants allow.
+FARTHEST = 2**24  # The ladder of lengths ends here, if NumPy-built constants allow.
 _SPECIAL = 16  # Signals of up to this many frames may be a special case in any function.
-_MOST_CONSTANT_BYTES = 2**27
-_MOST_SECONDS_TO_FIND_A_LENGTH = 10
+_MOST_SIGNAL_BYTES, _MOST_SQUARE_ENTRIES, _MOST_CONSTANT_BYTES = 5 * 2**24, 5 * 2**24, 2**30
+# With two time axes the function itself soon cannot run, so the ladder takes longer strides and then ends.
+_MANY_PAIRS, _MOST_PAIRS = 2**27, 2**41
+_MOST_WASTED_EQUATIONS = 50_000  # In the search for a length that the function accepts.
 
 
 @dataclasses.dataclass
@@ -39,55 +35,83 @@ class Search:
     """One attempt, from traces of `shortest` frames on.
 
     Attributes:
-        base: the first trace. Lengths that differ from its own by a multiple of `grid` are accepted too.
-        cost: the most time axes on any array, and the bytes that constants gain by the long trace.
-        traces: all that the graph has to explain.
-        multiple: the function insists, by raising, on lengths that differ from the base's by this.
+        evidence: the traces that explain the function.
+        domain: their graph, with the lengths that it accepts.
+        min_length: the least from which the function is that graph.
+        longest: the greatest length at which that was checked.
     """
 
-    measures: Measures
+    evidence: Evidence
+    domain: Domain
     min_length: int
+    longest: int
 
     def __init__(self, tracer: Tracer, shortest: int) -> None:
-        self.tracer, self.shortest, self.frames = tracer, shortest, tracer.signature.frames
-        self.traces: dict[int, Trace] = {}
-        self.tried: set[int] = set()
-        self.multiple = 1
-        self.cost: tuple[int, int] | None = None
+        self.tracer, self._shortest, self._frames = tracer, shortest, tracer.signature.frames
+        self._tried: set[int] = set()
+        self._earlier = tracer.accepted()  # What refuted an earlier attempt must not refute this one.
+        self._multiple = 1
+        self._growth: Growth | None = None
 
     def run(self) -> "Search":
-        self.base, self.grid = self._first_trace()
-        start, frames = self.base.length, self.frames
-        self.long = self._required(self._on_grid(max(_LONG, 64 * frames, 2 * start)) + self.grid)
-        self.cost = tracing.growth(self.base, self.long)
-        if self.base.structure != self.long.structure:
-            self._check_for_loop()
-        step = self.tracer.signature.pulses[0].multiple
-        self._add(
-            start, self.long.length, start + self.grid, start + 1, start + step + 1, start + frames - step
+        base, grid = self._first_trace()
+        start, frames = base.length, self._frames
+        long = self._required(_on_grid(max(_LONG, 64 * frames, 2 * start), start, grid) + grid)
+        self.evidence, self._growth = (
+            Evidence(self.tracer, base, long, grid, self._shortest),
+            growth(base, long),
         )
+        if base.structure != long.structure:
+            _check_for_loop(base, long)
+        step = self.tracer.signature.pulses[0].multiple
+        self._add([start, long.length, start + grid, start + 1, start + step + 1, start + frames - step])
         self._explain()
-        self._look_far()
-        self._look_near()
-        self._check_min_length()
+        ladder, short = self._ladder(), self._short_lengths()
+        self.tracer.check_no_branch_beyond(self.longest, math.lcm(grid, self.domain.cycle))
+        if not self._agrees([*short, *ladder]):
+            self.evidence.confirm(self.domain.graph, ladder)
+            self._raise_min_length(short)
+        # Signals shorter than a window or a pad are often special. If longer ones are, that is a branch.
+        if self.min_length > 2 * self.domain.widest() + _SPECIAL and self.tracer(self.min_length - 1):
+            raise branches()
         return self
 
     def next_shortest(self) -> int | None:
         """Where the next attempt starts, if one is affordable."""
-        if self.cost is None:
+        if self._growth is None:
             return None
-        rank, gain = self.cost
-        if rank > 1:
-            longer = 4 * self.shortest if self.shortest >= 1024 else 1024
-            return longer if longer <= max(_LONG, 8 * self.frames) else None
-        longer = 32 * self.shortest
-        affordable = gain * 2 * longer / self.long.length <= _MOST_CONSTANT_BYTES
-        return longer if affordable and longer <= FARTHEST // 4 else None
+        if self._growth.rank > 1:
+            longer = 4 * self._shortest if self._shortest >= 1024 else 1024
+            return longer if longer <= max(_LONG, 8 * self._frames) else None
+        longer = 32 * self._shortest
+        return longer if self.can_afford(longer) and longer <= FARTHEST // 4 else None
+
+    def can_afford(self, length: int) -> bool:
+        """Whether the NumPy arrays that the function builds at a length are small enough to trace it."""
+        assert self._growth is not None
+        return (
+            self._growth.constants.get(1, 0) * length <= _MOST_SIGNAL_BYTES
+            and self._growth.square * length**2 <= _MOST_SQUARE_ENTRIES
+            and self._growth.bytes_at(length) <= _MOST_CONSTANT_BYTES
+        )
+
+    def check_length(self, length: int) -> None:
+        """Refuses unless the function is the graph at this one length, which is at least `min_length`."""
+        padded = int(self.domain.pad(length))
+        if padded in self._tried or not self.can_afford(padded):
+            return
+        trace = self.tracer(padded)
+        if trace is None:
+            raise self.tracer.failure(padded, "accept every length, or every multiple of some number")
+        if padded >= self._regular:
+            self._check_structure(trace)
+            self.evidence.confirm(self.domain.graph, [padded])
+        elif not self._is_plausible(length):
+            raise branches(self._special_case(trace))
 
     def _first_trace(self) -> tuple[Trace, int]:
-        unit = math.lcm(self.frames, self.tracer.signature.pulses[0].multiple)
-        deadline, errors = time.monotonic() + _MOST_SECONDS_TO_FIND_A_LENGTH, []
-        for length, grid in _candidates(self.shortest, unit):
+        unit, errors = math.lcm(self._frames, self.tracer.signature.pulses[0].multiple), []
+        for length, grid in _candidates(self._shortest, unit):
             if trace := self.tracer(length):
                 grids = (unit * n for n in (*range(1, 9), *(2**n for n in range(4, 13))))
                 found = next((g for g in itertools.chain(grids, [grid]) if self.tracer(length + g)), None)
@@ -97,15 +121,11 @@ class Search:
             errors.append(self.tracer.error(length))
             errors[-1].add_note(self.tracer.signature.spell(length))
             # An error that neither mentions a size nor comes from a check has nothing to do with the length.
-            unrelated = len(errors) == 3 and len(set(map(str, errors))) == 1
-            if (
-                unrelated and not isinstance(errors[0], AssertionError | ValueError)
-            ) or time.monotonic() > deadline:
+            is_same = len(errors) == 3 and len(set(map(str, errors))) == 1
+            is_unrelated = is_same and not isinstance(errors[0], AssertionError | ValueError)
+            if is_unrelated or self.tracer.wasted > _MOST_WASTED_EQUATIONS:
                 raise NoLength(errors[0], False)
-        raise NoLength(errors[0], self.shortest < 2**16)
-
-    def _on_grid(self, length: int) -> int:
-        return length + (self.base.length - length) % self.grid
+        raise NoLength(errors[0], self._shortest < 2**16)
 
     def _required(self, length: int) -> Trace:
         if trace := self.tracer(length):
@@ -116,92 +136,39 @@ class Search:
         repair = (
             "make it accept signals of any great length; for a table of positions, index it with jnp.arange"
         )
-        return tracing.failure(self.tracer.error(length), length, repair)
+        return self.tracer.failure(length, repair)
 
-    def _check_for_loop(self) -> None:
-        """A Python loop over frames is refused before it is traced at greater lengths still."""
-        short, long = (sum(len(eqn.invars) for eqn in t.jaxpr.eqns) for t in (self.base, self.long))
-        if long > 1.5 * short:
-            tracing.check_same_arithmetic(self.base, self.long)
-            if long > short + 100:
-                raise tracing.branches()
-
-    def _add(self, *lengths: int) -> None:
-        """Takes in the traces at these lengths, each with another of its structure for comparison."""
-        self.tried.update(lengths)
-        for trace in filter(None, map(self.tracer, lengths)):
-            self.traces.setdefault(trace.length, trace)
-        for family in self._families():
-            first = family[0].length
-            if family[-1].length - first >= min(self.shortest, self.long.length - self.base.length):
-                continue
-            reach, round_step = self.long.length - self.base.length, math.lcm(self.grid, 2**6)
-            nearby = (reach + n * self.grid for n in range(8))
-            for distance in (*nearby, -(-reach // round_step) * round_step, self.base.length, self.grid):
-                twin = self.tracer(first + distance // self.grid * self.grid)
-                if twin and twin.structure == family[0].structure:
-                    self.traces[twin.length] = twin
-                    break
-            else:
-                tracing.check_same_arithmetic(family[0], self.long)
-                refusal = tracing.branches()
-                refusal.provisional = True
-                raise refusal
-
-    def _families(self) -> list[list[Trace]]:
-        families = collections.defaultdict(list)
-        for length in sorted(self.traces):
-            families[self.traces[length].structure].append(self.traces[length])
-        return sorted(families.values(), key=lambda family: family[0].structure != self.long.structure)
-
-    def _measure(self) -> Measures:
-        outputs: list[Wire] = []
-        for family in self._families():
-            if family[0].out_tree != self.base.out_tree:
-                raise tracing.branches()
-            lowered = Lowering(family, self.tracer.signature, rule_for).outputs()
-            outputs = merge(outputs, lowered) if outputs else lowered
-        if not outputs:
-            raise Refusal("it returns no array", "return a value for every frame")
-        return Measures(outputs, self.tracer.signature)
+    def _add(self, lengths: Sequence[int]) -> None:
+        self._tried.update(lengths)
+        self.evidence.add(lengths)
 
     def _explain(self) -> None:
         """Traces wherever the graph leaves a doubt, until it leaves none."""
         for _ in range(40):
-            self.measures = self._measure()
+            self.domain = Domain(self.evidence.graph(), self.evidence.base.length, self._multiple)
             self._explain_rejections()
-            wanted = self._wanted()
-            if not wanted:
-                self._find_padding()
+            if not (wanted := self._telling_lengths()):
                 return
-            self._add(*wanted)
-        raise tracing.branches()
-
-    def _accepts(self, lengths: Any) -> np.ndarray:
-        lengths = np.asarray(lengths, np.int64)
-        return self.measures.accepts(lengths) & ((lengths - self.base.length) % self.multiple == 0)
+            self._add(wanted)
+        raise branches()
 
     def _explain_rejections(self) -> None:
         """The function may raise where its shapes would fit, as an `assert` on the length does."""
-        rejected = [n for n in sorted(self.tried) if n >= self.base.length and not self.tracer(n)]
-        if not self._accepts(rejected).any():
+        evidence, start = self.evidence, self.evidence.base.length
+        rejected = [n for n in sorted(self._tried) if n >= start and not self.tracer(n)]
+        if not self.domain.accepts(rejected).any():
             return
-        self.multiple = next(m for m in divisors(self.grid) if self.tracer(self.base.length + m))
-        self.traces.setdefault(
-            self.base.length + self.multiple, self._required(self.base.length + self.multiple)
-        )
-        unexplained = [n for n in rejected if self._accepts(n)] + [
-            n for n in self.traces if not self._accepts(n)
-        ]
-        if unexplained:
-            repair = "accept every length, or every multiple of some number"
-            raise tracing.failure(self.tracer.error(rejected[0]), rejected[0], repair)
+        self._multiple = next(m for m in divisors(evidence.grid) if self.tracer(start + m))
+        evidence.add([start + self._multiple])
+        self.domain = Domain(self.domain.graph, start, self._multiple)
+        if self.domain.accepts(rejected).any() or not self.domain.accepts(list(evidence.traces)).all():
+            raise self.tracer.failure(rejected[0], "accept every length, or every multiple of some number")
 
-    def _wanted(self) -> list[int]:
-        """Few lengths that put every rounding at both its extremes."""
-        lengths = self.base.length + np.arange(2 * math.lcm(self.measures.cycle, self.multiple))
-        accepted, seen, wishes = self._accepts(lengths), np.array(list(self.traces)), {}
-        for phase in self.measures.phases:
+    def _telling_lengths(self) -> list[int]:
+        """Lengths to trace next, so that each rounding is seen at its least and greatest remainder."""
+        lengths = self.evidence.base.length + np.arange(2 * self.domain.cycle)
+        accepted, seen, wishes = self.domain.accepts(lengths), np.array(list(self.evidence.traces)), {}
+        for phase in self.domain.fit.roundings:
             phases = phase(lengths)
             telling = (
                 set(phases[accepted]) if phase.every else {phases[accepted].min(), phases[accepted].max()}
@@ -211,9 +178,9 @@ class Search:
                 wishes[wish.tobytes()] = wish
             # A length that seems not to fit may yet be cropped or padded to fit.
             wish = ~accepted & (phases == phases.max())
-            if wish.any() and phases.max() not in phase(np.array(list(self.tried))):
+            if wish.any() and phases.max() not in phase(np.array(list(self._tried))):
                 wishes[wish.tobytes()] = wish
-        untried, wanted = ~np.isin(lengths, list(self.tried)), []
+        untried, wanted = ~np.isin(lengths, list(self._tried)), []
         pending = [wish & untried for wish in wishes.values() if (wish & untried).any()]
         while pending:
             best = int(np.argmax(np.sum(pending, axis=0)))
@@ -221,87 +188,102 @@ class Search:
             pending = [wish for wish in pending if not wish[best]]
         return wanted
 
-    def _find_padding(self) -> None:
-        cycle = math.lcm(self.measures.cycle, self.multiple)
-        accepted = np.flatnonzero(self._accepts(np.arange(2 * cycle)))
-        self.padded = accepted[np.searchsorted(accepted, np.arange(cycle))]
+    def _ladder(self) -> list[int]:
+        """Lengths above the first trace's, each about twice the last.
 
-    def _pad(self, length: Any) -> Any:
-        return length - length % len(self.padded) + self.padded[length % len(self.padded)]
+        They take the remainders of the traces in turn, an odd number of cycles on, so that a rounding that
+        differs from one cycle to the next shows as well.
+        """
+        evidence, cycle = self.evidence, math.lcm(self.domain.cycle, self.evidence.grid)
+        reach = min(FARTHEST, int(2**29 / max(length.rate for length in self.domain.lengths)))
+        remainders = {length % cycle: length for length in sorted(evidence.traces, reverse=True)}
+        anchors, ladder = itertools.cycle(sorted(remainders.values(), reverse=True)), []
+        assert self._growth is not None
+        for power in range(reach.bit_length()):
+            target, pairs = 2**power, self._growth.pairs * 4**power
+            if pairs > _MOST_PAIRS or (pairs > _MANY_PAIRS and power % 4 and 4 * pairs <= _MOST_PAIRS):
+                continue
+            is_covered = target < 1.2 * evidence.base.length or 0.8 < target / evidence.long.length < 1.25
+            if not is_covered and self.can_afford(target):
+                ladder.append(_on_grid(target, next(anchors) + cycle, 2 * cycle))
+                if trace := self.tracer(ladder[-1]):
+                    self._check_structure(trace)
+        self.longest = max(evidence.long.length, *filter(self.tracer, ladder), 0)
+        return [*ladder, *(n for n in self._earlier if n > evidence.base.length)]
 
-    def _look_far(self) -> None:
-        """Looks for anything that changes at a much greater length."""
-        (rank, gain), fastest = self.cost or (0, 0), max(x.rate for x in self.measures.lengths.values())
-        reach = min(FARTHEST, int(2**29 / fastest))
-        if gain:
-            reach = 0 if rank > 1 else min(reach, self.long.length * _MOST_CONSTANT_BYTES // (8 * gain))
-        if reach > 4 * self.long.length and (far := self.tracer(self._on_grid(reach))):
-            if far.structure != self.long.structure:
-                tracing.check_same_arithmetic(self.long, far)
-            self._add(far.length)
-            self.traces[far.length] = dataclasses.replace(far, far=True)
-        self.tracer.check_no_branch_beyond(max(self.traces), math.lcm(self.grid, len(self.padded)))
+    def _check_structure(self, trace: Trace) -> None:
+        if not self.evidence.has_structure_of(trace):
+            check_same_arithmetic(trace, self.evidence.long)
+            _check_for_loop(self.evidence.long, trace)
 
-    def _least(self, needs: Sequence[tuple[Length, int]], or_empty: bool = False) -> int:
-        """The least length from which each signal has the frames asked of it, or every output has none."""
-        distinct = {(id(length), frames): (length, frames) for length, frames in needs if not length.endless}
-        lengths = np.arange(1, self.base.length + len(self.padded))
-        padded, short = self._pad(lengths), np.zeros(len(lengths), bool)
-        for length, frames in distinct.values():
-            if length.table.min() < frames:
-                short |= length(padded) < frames
-        if or_empty:
-            short &= np.any([self.measures.lengths[x.node](padded) > 0 for x in self.measures.outputs], 0)
-        return int(lengths[short].max(initial=0)) + 1
-
-    def _look_near(self) -> None:
-        """Finds `min_length`, and checks that short signals are no special case."""
-        needs, every = self.measures.needs(), self.measures.lengths.values()
-        least = max(self._least(needs), self._least([(length, 0) for length in every], or_empty=True))
-        short = np.arange(least, self.base.length)
-        stretched = (int(n) for n in short[self.measures.may_broadcast(short)][::-1] if self.tracer(int(n)))
-        least = next(stretched, least - 1) + 1
-        self.min_length = _first_true(self._has_predicted_shape, least, self.base.length)
+    def _short_lengths(self) -> list[int]:
+        """Sets `min_length` as the graph has it, and gives the ladder from there up to the first trace."""
+        domain, start = self.domain, self.evidence.base.length
+        least = max(domain.least(domain.needs), domain.least([(x, 0) for x in domain.lengths], or_empty=True))
+        short = np.arange(least, start)
+        stretched = (int(n) for n in short[domain.may_broadcast(short)][::-1] if self.tracer(int(n)))
+        self.min_length = _first_true(self._has_predicted_shape, next(stretched, least - 1) + 1, start)
         # With no frame to spare, JAX takes short cuts that leave nothing to compare.
-        spare = [*((length, 2) for length in every), *((length, frames + 1) for length, frames in needs)]
-        regular = max(self.min_length, self._least(spare))
-        middle = math.isqrt(regular * self.base.length)
-        lengths = sorted({int(self._pad(n)) for n in (regular, middle) if n < self.base.length})
+        spare = [*((x, 2) for x in domain.lengths), *((x, frames + 1) for x, frames in domain.needs)]
+        self._regular = max(self.min_length, domain.least(spare))
+        tiny = [self.min_length << n for n in range(((self._regular - 1) // self.min_length).bit_length())]
+        if special := [n for n in tiny if not self._is_plausible(n)]:
+            self.min_length = _first_true(self._is_plausible, special[-1] + 1, self._regular)
+        rungs = (self._regular << n for n in range(start.bit_length()))
+        own = {int(domain.pad(n)) for n in rungs if n == self._regular < start or 1.2 * n < start}
+        lengths = sorted(own | {n for n in self._earlier if self._regular <= n < start})
         for trace in filter(None, map(self.tracer, lengths)):
-            if trace.structure not in {other.structure for other in self.traces.values()}:
-                tracing.check_same_arithmetic(trace, self.long)
-        if self._explains(lengths):
-            return
-        self._explain()
-        for trace in filter(None, map(self.tracer, lengths)):
-            tracing.check_same_arithmetic(trace, self.long)
-        self.min_length = _first_true(
-            lambda n: self._explains([int(self._pad(n))]), regular, self.base.length
-        )
+            if not self.evidence.has_structure_of(trace):
+                check_same_arithmetic(trace, self.evidence.long)
+        return lengths
 
-    def _check_min_length(self) -> None:
-        """Signals shorter than a window or a pad are often special. If longer ones are, that is a branch."""
-        if self.min_length > 2 * self.measures.widest() + _SPECIAL and self.tracer(self.min_length - 1):
-            raise tracing.branches()
+    def _raise_min_length(self, lengths: Sequence[int]) -> None:
+        """Short signals are a special case, which may move data but must do the same arithmetic."""
+        for trace in filter(None, map(self.tracer, lengths)):
+            check_same_arithmetic(trace, self.evidence.long)
+        agrees = lambda n: self._agrees([int(self.domain.pad(n))])
+        last = next((n for n in reversed(lengths) if not agrees(n)), None)
+        if last is not None:
+            self.min_length = self._regular = _first_true(agrees, last + 1, self.evidence.base.length)
 
     def _has_predicted_shape(self, length: int) -> bool:
-        padded = int(self._pad(length))
-        trace = self.tracer(padded)
-        frames = lambda wire: max(0, int(self.measures.lengths[wire.node](padded)))
-        predicted = [wire.type.of(frames(wire)).shape for wire in self.measures.outputs]
+        trace, outputs = self.tracer(int(self.domain.pad(length))), self.domain.graph.outputs
+        predicted = [
+            wire.type.of(frames).shape for wire, frames in zip(outputs, self.domain.output_lengths(length))
+        ]
         return trace is not None and [aval.shape for aval in trace.jaxpr.out_avals] == predicted
 
-    def _explains(self, lengths: Sequence[int]) -> bool:
-        """Whether one graph serves for these lengths too. They are not kept."""
-        kept = dict(self.traces), set(self.tried)
+    def _is_plausible(self, length: int) -> bool:
+        """All that can be asked of a signal so short that JAX takes short cuts."""
+        trace = self.tracer(int(self.domain.pad(length)))
+        if trace is None or not self._has_predicted_shape(length):
+            return False
+        return not any(self.domain.output_lengths(length)) or not self._special_case(trace)
+
+    def _special_case(self, trace: Trace) -> Site | None:
+        has_empty = any(length(trace.length) <= 0 for length in self.domain.lengths)
+        return special_case(trace, self.evidence.long, has_empty)
+
+    def _agrees(self, lengths: Sequence[int]) -> bool:
         try:
-            self._add(*lengths)
-            self._measure()
+            self.evidence.confirm(self.domain.graph, lengths)
         except Refusal:
             return False
-        finally:
-            self.traces, self.tried = kept
-        return all(map(self._has_predicted_shape, lengths))
+        return all(self._has_predicted_shape(n) for n in lengths if n < self.evidence.base.length)
+
+
+def _on_grid(least: int, anchor: int, grid: int) -> int:
+    """The first length from `least` on that differs from `anchor` by a multiple of `grid`."""
+    return least + (anchor - least) % grid
+
+
+def _check_for_loop(short: Trace, long: Trace) -> None:
+    """A Python loop over frames is refused before it is traced at greater lengths still."""
+    few, many = (sum(len(eqn.invars) for eqn in trace.jaxpr.eqns) for trace in (short, long))
+    if many > 1.5 * few:
+        check_same_arithmetic(short, long)
+        if many > few + 100:
+            raise branches()
 
 
 def _candidates(shortest: int, unit: int) -> Iterator[tuple[int, int]]:

@@ -1,101 +1,125 @@
-"""A stream's state, and where each node's share of it lies."""
+"""Where each part of a converted function's state lies, and what it is called in a snapshot."""
 
 import collections
-import math
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jpulse import _clock
-from jpulse._convert.plan import Plan
+from jpulse import _tuning
+from jpulse._convert.emit import custom
+from jpulse._convert.emit.attention import BandKeys, KeysAndValues
+from jpulse._convert.emit.histories import Past
+from jpulse._convert.graph import ops
+from jpulse._convert.graph.nodes import Graph, Wire
 from jpulse._lanes.structure import size_in_bytes
-
-RUNNING = -1
-
-# Packing costs a further pass over the bytes, which for more than these outweighs the cost of a leaf.
-_MOST_PACKED_BYTES = 4096
-
-
-class StreamState(NamedTuple):
-    """One stream's state. Small arrays are packed together, since every leaf adds to the cost of a call.
-
-    Attributes:
-        clock: steps taken, as the low and high words of a 64-bit count.
-        ending: once the input has ended, the steps taken in its last cycle and since, and its frames in that
-            cycle. Before that, -1 for both.
-        packed: short histories and carries, one flat array for each dtype.
-        rings: long histories, and all other state.
-    """
-
-    clock: jax.Array
-    ending: jax.Array
-    packed: dict[str, jax.Array]
-    rings: tuple[Any, ...]
-
-    def __repr__(self) -> str:
-        leaves = jax.tree.leaves(self)
-        if not all(isinstance(x, jax.Array | jax.ShapeDtypeStruct) for x in leaves) or not leaves:
-            return f"StreamState{tuple(self)}"
-        lanes = "".join(f"{n} x " for n in self.clock.shape[:-1])
-        return f"StreamState({lanes}{len(leaves)} arrays, {size_in_bytes(self):,} bytes in all)"
+from jpulse._stream import trees
+from jpulse._stream.engine import Contents, Named
+from jpulse._stream.state import StreamState  # Pickles of format 1 look for it here.
+from jpulse._types import from_raw_bits, is_key, raw_bits
 
 
 class StateLayout:
-    """Owners are nodes, and the wires that have a history."""
+    """A part is one node's state or one signal's history, and goes by the name that scheduling gave it.
 
-    def __init__(self, plan: Plan) -> None:
-        self.small: dict[Hashable, list[jax.ShapeDtypeStruct]] = {}
-        self.inits: dict[Hashable, Any] = {}
-        for node, schedule in plan.schedules.items():
-            if schedule.init:
-                self.inits[node] = schedule.init
-            elif schedule.state:
-                self.small[node] = list(schedule.state)
-        for wire, history in plan.histories.items():
-            if history.op.is_ring(history.chunk):
-                self.inits[wire] = lambda h=history: h.op.buffer(h.chunk)
+    Attributes:
+        nodes: those with state of their own.
+        pasts: the histories, in the order in which they are first read.
+        stores: the rings of the nodes that have one.
+    """
+
+    def __init__(self, graph: Graph, implementation: Any) -> None:
+        self.nodes = {node.timing.name: node for node in graph.nodes if node.timing.name}
+        pasts = [
+            Past(Wire(node, output), implementation) for node in graph.nodes for output in node.histories
+        ]
+        self.pasts = {past.name: past for past in sorted(pasts, key=lambda past: past.number)}
+        kinds = {ops.Attention: KeysAndValues, ops.BandProduct: BandKeys}
+        self.stores: dict[str, Any] = {
+            name: kinds[type(x.op)](x) for name, x in self.nodes.items() if type(x.op) in kinds
+        }
+
+        self._inits: dict[str, Callable[[], Any]] = {}
+        self._packed: dict[str, Any] = {}
+        for name, node in self.nodes.items():
+            if node.timing.state:
+                self._add(name, list(node.timing.state))
             else:
-                self.small[wire] = [wire.type.of(history.op.history)]
-        for owner, types in list(self.small.items()):
-            is_key = any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in types)
-            if is_key or size_in_bytes(types) > _MOST_PACKED_BYTES:
-                self.inits[owner] = lambda types=types: [jnp.zeros_like(x) for x in types]
-                del self.small[owner]
+                self._inits[name] = (
+                    self.stores[name].init
+                    if name in self.stores
+                    else functools.partial(custom.first_state, node)
+                )
+        for name, past in self.pasts.items():
+            if past.is_ring:
+                self._inits[name] = functools.partial(past.op.buffer, past.chunk)
+            else:
+                self._add(name, past.frames)
 
-    def init(self) -> StreamState:
+    def _add(self, name: str, types: Any) -> None:
+        if any(map(is_key, jax.tree.leaves(types))) or size_in_bytes(types) > _tuning.MOST_PACKED_BYTES:
+            self._inits[name] = lambda: jax.tree.map(jnp.zeros_like, types)
+        else:
+            self._packed[name] = types
+
+    def type_of(self, name: str) -> Any:
+        return self._packed[name] if name in self._packed else jax.eval_shape(self._inits[name])
+
+    def init(self) -> Contents:
         sizes: dict[str, int] = collections.Counter()
-        for types in self.small.values():
-            for x in types:
-                sizes[x.dtype.name] += math.prod(x.shape)
-        packed = {name: jnp.zeros(size, name) for name, size in sizes.items()}
-        rings = tuple(init() for init in self.inits.values())
-        return StreamState(_clock.start(), jnp.full(2, RUNNING, jnp.int32), packed, rings)
-
-    def unpack(self, state: StreamState) -> dict[Hashable, Any]:
-        """Each owner's state."""
-        parts: dict[Hashable, Any] = dict(zip(self.inits, state.rings))
-        used: dict[str, int] = collections.Counter()
-        for owner, types in self.small.items():
-            parts[owner] = []
-            for x in types:
-                start, name = used[x.dtype.name], x.dtype.name
-                used[name] += math.prod(x.shape)
-                parts[owner].append(lax.slice_in_dim(state.packed[name], start, used[name]).reshape(x.shape))
-        return parts
-
-    def pack(self, clock: jax.Array, ending: jax.Array, parts: dict[Hashable, Any]) -> StreamState:
-        pieces = collections.defaultdict(list)
-        for owner in self.small:
-            for x in parts[owner]:
-                pieces[x.dtype.name].append(x.reshape(-1))
-        packed = {name: lax.concatenate(listed, 0).astype(name) for name, listed in pieces.items()}
-        return StreamState(clock, ending, packed, tuple(parts[owner] for owner in self.inits))
-
-    def bytes_of(self, owner: Hashable) -> int:
-        """The size of one owner's state."""
-        return size_in_bytes(
-            jax.eval_shape(self.inits[owner]) if owner in self.inits else self.small.get(owner, ())
+        for x in jax.tree.leaves(self._packed):
+            sizes[x.dtype.name] += x.size
+        return {name: jnp.zeros(size, name) for name, size in sizes.items()}, tuple(
+            x() for x in self._inits.values()
         )
+
+    def unpack(self, state: StreamState) -> dict[str, Any]:
+        """Each part."""
+        used: dict[str, int] = collections.Counter()
+
+        def take(x: jax.ShapeDtypeStruct) -> jax.Array:
+            used[x.dtype.name] += x.size
+            stop = used[x.dtype.name]
+            return lax.slice_in_dim(state.packed[x.dtype.name], stop - x.size, stop).reshape(x.shape)
+
+        packed = {name: jax.tree.map(take, types) for name, types in self._packed.items()}
+        return {**dict(zip(self._inits, state.rings)), **packed}
+
+    def pack(self, parts: Mapping[str, Any]) -> Contents:
+        pieces = collections.defaultdict(list)
+        for x in jax.tree.leaves([parts[name] for name in self._packed]):
+            pieces[x.dtype.name].append(x.reshape(-1))
+        packed = {name: lax.concatenate(listed, 0).astype(name) for name, listed in pieces.items()}
+        strong = lambda x: x if is_key(x) else x.astype(x.dtype)
+        return packed, tuple(jax.tree.map(strong, parts[name]) for name in self._inits)
+
+    def to_named(self, parts: Mapping[str, Any], clock: jax.Array) -> Named:
+        """Histories and rings with their oldest frame first, and a node's other arrays by number."""
+        named = {name: past.oldest_first(parts[name], clock) for name, past in self.pasts.items()}
+        for name, node in self.nodes.items():
+            if name in self.stores:
+                named |= {
+                    f"{name}/{key}": x for key, x in self.stores[name].to_named(parts[name], clock).items()
+                }
+            elif node.timing.state:
+                named |= {f"{name}/{i}": raw_bits(x) for i, x in enumerate(parts[name])}
+            else:
+                named |= trees.to_named(name, parts[name], custom.nested_streams(node))
+        return named
+
+    def from_named(self, named: Named, clock: jax.Array) -> dict[str, Any]:
+        """The inverse of `to_named`."""
+        parts: dict[str, Any] = {name: past.restored(named[name], clock) for name, past in self.pasts.items()}
+        for name, node in self.nodes.items():
+            if name in self.stores:
+                parts[name] = self.stores[name].from_named(trees.under(name, named), clock)
+            elif node.timing.state:
+                parts[name] = [
+                    from_raw_bits(named[f"{name}/{i}"], x) for i, x in enumerate(node.timing.state)
+                ]
+            else:
+                parts[name] = trees.from_named(name, named, self.type_of(name), custom.nested_streams(node))
+        return parts

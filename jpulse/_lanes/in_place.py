@@ -16,10 +16,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from jpulse._jax_internals import CALLS, bind, scan_counts
 from jpulse.pallas.primitive import Call, nested_lanes
 
 SEAT_AXIS = "jpulse_seat"
-_CALLS = ("jit", "remat2")
 _USES: weakref.WeakKeyDictionary[Jaxpr, Any] = weakref.WeakKeyDictionary()
 
 
@@ -78,10 +78,10 @@ def _passes_through(eqn: JaxprEqn, position: int) -> list[int] | None:
     """`_exits` for one equation."""
     if isinstance(call := eqn.params.get("call"), Call):
         return [0] if position == 0 and call.kernel.writes else None
-    if eqn.primitive.name in _CALLS:
-        return _exits(eqn.params["jaxpr"], position)
+    if eqn.primitive.name in CALLS:
+        return _exits(eqn.params[CALLS[eqn.primitive.name]], position)
     if eqn.primitive.name == "scan":
-        consts, carries = _scan_counts(eqn)
+        consts, carries = scan_counts(eqn)
         exits = _exits(eqn.params["jaxpr"], position)
         if position >= consts and exits is not None and len(exits) == 1:
             carried = position < consts + carries
@@ -89,17 +89,11 @@ def _passes_through(eqn: JaxprEqn, position: int) -> list[int] | None:
     return None
 
 
-def _scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    consts, carries, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carries)
-
-
 def _apply(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     if not any(isinstance(x, Resident) for x in operands):
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-        return results if eqn.primitive.multiple_results else [results]
-    if eqn.primitive.name in _CALLS:
-        return evaluate(eqn.params["jaxpr"], operands)
+        return bind(eqn.primitive, eqn.params, operands)
+    if eqn.primitive.name in CALLS:
+        return evaluate(eqn.params[CALLS[eqn.primitive.name]], operands)
     if eqn.primitive.name == "scan":
         return _scan(eqn, operands)
     return _kernel(eqn.params["call"], *operands)
@@ -117,7 +111,7 @@ def _kernel(call: Call, ring: Resident, lanes: Any, *rest: Any) -> list[Any]:
 def _scan(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     """Carries each pool through the loop. A stack of layers' rings is indexed and never sliced."""
     body, length = eqn.params["jaxpr"], eqn.params["length"]
-    consts, carries = _scan_counts(eqn)
+    consts, carries = scan_counts(eqn)
     residents = {i: x for i, x in enumerate(operands) if isinstance(x, Resident)}
     exits = {i: j for i in residents for j in _exits(body, i) or ()}
     plain = [None if i in residents else x for i, x in enumerate(operands)]

@@ -31,6 +31,7 @@ class Lanes:
         in_axes: the seat axis of each argument after the state, as in `jax.vmap`. None marks an argument that
             all seats share. Leaves other than arrays and floats are static.
         done: `done(state)` says whether one stream has ended and drained.
+        failed: `failed(state)` says whether one stream has stopped early.
         pulse: the frames in a chunk. If given, a concrete `length` outside 0 to `pulse` is refused.
         mesh: spreads the lanes, and each turn's seats, over its devices in equal consecutive blocks.
 
@@ -48,6 +49,7 @@ class Lanes:
         *,
         in_axes: Any = 0,
         done: Callable[[Any], Any] | None = None,
+        failed: Callable[[Any], Any] | None = None,
         pulse: int | None = None,
         mesh: Mesh | None = None,
     ) -> None:
@@ -59,7 +61,7 @@ class Lanes:
             raise ValueError(f"The number of lanes must be at least 1, not {n}.")
         if self.n % self._shards.count:
             raise ValueError(f"{n} lanes do not divide among {self._shards.count} devices.")
-        self._init_one, self._step_one, self._done_one = init, step, done
+        self._init_one, self._step_one = init, step
         self._in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         self._one = jax.eval_shape(lambda: init())
         self._init = jax.jit(lambda: self._fresh(self.n), out_shardings=self.sharding)
@@ -68,6 +70,7 @@ class Lanes:
         self._take = jax.jit(self._trace_take)
         self._put = jax.jit(self._trace_put)
         self._done = jax.jit(jax.vmap(done)) if done else None
+        self._failed = jax.jit(jax.vmap(failed)) if failed else None
 
     def __repr__(self) -> str:
         devices = "" if self.mesh is None else f", on {self.mesh.size} devices"
@@ -108,8 +111,7 @@ class Lanes:
         keywords |= {
             name: lane_ids.as_array(x) for name, x in keywords.items() if type(x) in (int, list, tuple)
         }
-        if self._pulse is not None and "length" in keywords:
-            _require_lengths(lane_ids.as_array(keywords["length"]), self._pulse)
+        self._check_keywords(args, keywords)
         keyword_axes = jax.tree.map(lambda x: 0 if np.ndim(x) else None, keywords)
         layout, rows, shared = split((args, keywords), (self._in_axes, keyword_axes))
         expected = count if seats is None else len(seats)
@@ -133,6 +135,11 @@ class Lanes:
         self._count(state)
         return self._done(state)
 
+    def failed(self, state: Any) -> jax.Array:
+        """A bool for each lane: whether its stream has stopped rather than give a wrong frame."""
+        count = self._count(state)
+        return self._failed(state) if self._failed else jnp.zeros(count, bool)
+
     def reset(self, state: Any, ids: Any) -> Any:
         """Starts lanes afresh. `ids` is a lane, a vector of lanes (-1 is ignored), or a bool per lane."""
         count, ids = self._count(state), lane_ids.as_array(ids)
@@ -149,6 +156,13 @@ class Lanes:
         lane = lane_ids.checked(lane, self._count(state), "put")
         require_fit(one, self._one, "put: this is not the state of a lane of this stream.", *lane.shape)
         return self._put(state, lane, jax.tree.map(self._beside, one, state))
+
+    def _check_keywords(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """The step sees each seat's value traced, so only here can a concrete one be checked."""
+        if self._pulse is not None:
+            require_within(
+                "length", keywords.get("length"), self._pulse, f"the pulse of {self._pulse} frames"
+            )
 
     def _count(self, state: Any) -> int:
         """Checks `state` and counts its lanes: fewer than `n` inside the caller's own `shard_map`."""
@@ -225,7 +239,8 @@ class Lanes:
         return self._shards.run(block, state, (ids, values))
 
 
-def _require_lengths(length: Any, pulse: int) -> None:
-    """The step sees each seat's length traced, so only here can a concrete one be checked."""
-    if isinstance(length, np.ndarray) and (wrong := length[(length < 0) | (length > pulse)]).size:
-        raise ValueError(f"length must be from 0 to the pulse of {pulse} frames, not {wrong[0]}.")
+def require_within(name: str, counts: Any, most: int, limit: str) -> None:
+    """Raises if any of some concrete counts is negative or above `most`, which `limit` spells out."""
+    counts = None if counts is None else lane_ids.as_array(counts)
+    if isinstance(counts, np.ndarray) and (wrong := counts[(counts < 0) | (counts > most)]).size:
+        raise ValueError(f"{name} must be from 0 to {limit}, not {wrong[0]}.")

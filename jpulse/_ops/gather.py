@@ -1,6 +1,7 @@
 """Looks rows up in a table."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -59,6 +60,9 @@ class Lookup(_marks.Marked):
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         return GATHER(arrays[0], arrays[1:], implementation=self.implementation, axis=self.axis)[1]
+
+    def leaves_alone(self, operands: Sequence[tuple[int, ...]], axis: int, rank: int) -> bool:
+        return not operands[0]
 
 
 def _as_int32(indices: Any, size: int) -> jax.Array:

@@ -12,7 +12,7 @@ from jpulse import _clock
 from jpulse._ops import checks
 from jpulse._types import array_type
 from jpulse.pallas.attention import RING_ATTENTION
-from jpulse.pallas.attention_operands import Window
+from jpulse.pallas.attention.operands import Window
 from jpulse.pallas.primitive import Implementation, check_implementation
 
 _LONGEST_WINDOW = 2**29  # Keeps sums of positions inside an int32.
@@ -96,7 +96,7 @@ class RingAttention:
         `stop` is where the signal ends, counted from this pulse's first key: later keys are not seen.
         The other options are those of `jpulse.attention`.
         """
-        window = self._window(checks.shape_of(k), checks.shape_of(v))
+        window = self.window(checks.shape_of(k), checks.shape_of(v))
         first = -window.pulse * _clock.at_most(state.clock, window.slots // window.pulse)
         stop = window.pulse if stop is None else stop
         tables = {"bias": bias, "position_queries": position_queries, "position_keys": position_keys}
@@ -154,7 +154,7 @@ class RingAttention:
     def _settings(self, k: Any, v: Any) -> dict[str, Any]:
         return {
             "implementation": self.implementation,
-            "window": self._window(k, v),
+            "window": self.window(k, v),
             "scale": k.shape[-1] ** -0.5 if self.scale is None else self.scale,
             "precision": jax.config.jax_default_matmul_precision,
         }
@@ -164,7 +164,7 @@ class RingAttention:
     ) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
         """The kernel's rows and tables. Leading axes join the heads."""
         bias, position_queries, position_keys = (None if x is None else jnp.asarray(x) for x in tables)
-        window = self._window(k, v)
+        window = self.window(k, v)
         self._check_queries(q, k, window.table_rows, bias, position_queries, position_keys)
         limits = [jnp.asarray(x) for x in (first, stop)]
         if any(x.ndim or not jnp.issubdtype(x.dtype, jnp.integer) for x in limits):
@@ -181,13 +181,14 @@ class RingAttention:
         return rows, tuple(jnp.tile(table, times) for table, times in repeats if table is not None)
 
     def _buffer_type(self, k: Any, v: Any) -> jax.ShapeDtypeStruct:
-        slots = self._window(k, v).slots
+        slots = self.window(k, v).slots
         *batch, _, kv_heads, dim = k.shape
         halves = 2 if v.shape[-1] == dim else 1
         shape = (math.prod(batch) * kv_heads, halves, slots, (dim + v.shape[-1]) // halves)
         return jax.ShapeDtypeStruct(shape, jnp.promote_types(k.dtype, v.dtype))
 
-    def _window(self, k: Any, v: Any) -> Window:
+    def window(self, k: Any, v: Any) -> Window:
+        """The geometry of a step with such keys and values."""
         given = f"{array_type(k)} and {array_type(v)}"
         if len(k.shape) < 3 or k.shape[:-1] != v.shape[:-1] or 0 in k.shape[-3:]:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""The two conditions that a server is expected to catch."""
+"""The conditions that a server is expected to catch."""
 
 
 class PoolFull(RuntimeError):
@@ -7,3 +7,7 @@ class PoolFull(RuntimeError):
 
 class BufferFull(RuntimeError):
     """A write does not fit in the stream's buffer. None of it was written."""
+
+
+class PoolBroken(RuntimeError):
+    """An error on the device took the streams' states with it. What they had given can still be read."""

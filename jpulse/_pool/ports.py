@@ -1,20 +1,19 @@
 """What goes into and comes out of a stream, as the host sees it: checks, and the layout of its pulses."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Buffer, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jpulse._lanes.arguments import is_array
 from jpulse._pool.record import Record
-from jpulse._types import PER_LANE, STREAMED, Chunk, Output, Pulse, role
+from jpulse._stream.progress import TOO_SHORT
+from jpulse._stream.stream import Stream
+from jpulse._types import PER_LANE, STREAMED, Chunk, Output, Pulse, StreamFailed, raw_bits
 
-
-def is_key(x: Any) -> bool:
-    """Whether `x` is a typed PRNG key, which NumPy cannot hold."""
-    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+# A stream's status. One above these numbers a cause of failure.
+LIVE, DRAINED = 0, 1
 
 
 class Ports:
@@ -22,36 +21,29 @@ class Ports:
 
     Attributes:
         pulses: the streamed leaves.
-        per_lane: the `PerLane` arrays, keys as their raw data.
         outputs: the output leaves.
         input_records: one pulse of each streamed leaf.
-        output_record: "has a valid frame" and "done", then the data and validity of each output.
+        values_record: the `PerLane` arrays, keys as their raw data.
+        output_record: "has a valid frame" and the status, then the data and validity of each output.
     """
 
-    def __init__(self, stream: Any) -> None:
-        self.roles = [role(argument) for argument in stream.arguments]
-        streamed = [x for x, kind in zip(stream.arguments, self.roles) if kind == STREAMED]
-        self.pulses: list[Pulse] = jax.tree.leaves(streamed)
-        self.input_trees: list[Any] = [jax.tree.structure(x) for x in streamed]
-        examples = tuple(x.example for x, kind in zip(stream.arguments, self.roles) if kind == PER_LANE)
-        self.examples = jax.tree.leaves(examples)
-        self.per_lane_tree: Any = jax.tree.structure(examples)
-        raw = lambda x: jax.random.key_data(x) if is_key(x) else x
-        self.per_lane = [jax.eval_shape(raw, x) for x in self.examples if is_array(x)]
-        self.outputs: list[Output] = jax.tree.leaves(stream.outputs)
-        self.output_tree: Any = jax.tree.structure(stream.outputs)
-        self.min_length: int = stream.min_length
-
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._signature = stream, stream.signature
+        self.pulses, self.outputs = stream.signature.pulses, stream.engine.outputs
+        self._streamed = stream.signature.positions(STREAMED)
         self.input_records = [Record([_time_first(pulse)]) for pulse in self.pulses]
-        fields = [jax.ShapeDtypeStruct((2,), np.bool_)]
+        per_lane = [stream.signature.slots[index].type for index in stream.signature.indices(PER_LANE)]
+        self.values_record = Record([jax.eval_shape(raw_bits, x) for x in per_lane])
+        fields = [jax.ShapeDtypeStruct((2,), np.int16)]
         for output in self.outputs:
             fields += [_time_first(output), jax.ShapeDtypeStruct((output.pulse,), np.bool_)]
         self.output_record = Record(fields)
         self._frame_shapes = [record.fields[0].shape[1:] for record in self.input_records]
-        self._one_array = len(streamed) == 1 and isinstance(streamed[0], Pulse)
+        self._one_array = len(self._streamed) == 1 and isinstance(stream.arguments[self._streamed[0]], Pulse)
 
-    def __str__(self) -> str:
-        return f"inputs {self.pulses}, outputs {self.outputs}"
+    def error(self, status: int) -> StreamFailed:
+        """Why a stream with this status has stopped."""
+        return self._stream.error(status - DRAINED - 1)
 
     def frames(self, pieces: Sequence[Any]) -> list[np.ndarray | None]:
         """The arguments of a write as a checked array for each streamed leaf, or None if it gets nothing."""
@@ -74,11 +66,8 @@ class Ports:
 
     def final_lengths(self, written: Sequence[int]) -> list[int]:
         """Each input's length once padded to its `multiple`. Raises if the signal cannot end here."""
-        if written[0] < self.min_length:
-            raise ValueError(
-                f"This stream needs at least {self.min_length} frames (min_length), and has {written[0]}. "
-                "Write more and end it again, or close it."
-            )
+        if written[0] < self._stream.min_length:
+            raise self._stream.error(TOO_SHORT, written[0])
         padded = lambda frames, pulse: frames + -frames % pulse.multiple
         totals, first = [padded(*pair) for pair in zip(written, self.pulses)], self.pulses[0]
         for i, pulse in enumerate(self.pulses):
@@ -90,26 +79,22 @@ class Ports:
                 )
         return totals
 
-    def lane_values(self, values: tuple[Any, ...]) -> list[np.ndarray]:
-        """The arguments of `open` as checked copies, one for each of `per_lane`."""
-        if len(values) != self.roles.count(PER_LANE):
-            count = self.roles.count(PER_LANE)
-            raise TypeError(f"open takes one value for each PerLane argument: {count}, not {len(values)}.")
-        arrays: list[np.ndarray] = []
-        for example, value in zip(self.examples, self.per_lane_tree.flatten_up_to(values)):
-            if not is_array(example):
-                if not np.array_equal(value, example):
-                    raise ValueError(
-                        f"open: {example!r} in the PerLane example is static, and cannot become {value!r}. "
-                        "Only arrays and floats differ between lanes: for an integer, give np.int32(0)."
-                    )
-                continue
-            wanted = self.per_lane[len(arrays)]
-            x = _with_dtype(jax.random.key_data(value) if is_key(value) else value, wanted.dtype, "open")
-            if x.shape != wanted.shape:
-                raise ValueError(f"open: a PerLane value has shape {x.shape}, not {wanted.shape}.")
-            arrays.append(x.copy())
-        return arrays
+    def lane_values(self, values: tuple[Any, ...], caller: str) -> np.ndarray:
+        """A value for each `PerLane` argument, checked and copied into one `values_record`."""
+        positions = self._signature.positions(PER_LANE)
+        if len(values) != len(positions):
+            raise TypeError(
+                f"{caller} takes one value for each PerLane argument: {len(positions)}, not {len(values)}."
+            )
+        leaves = [leaf for pair in zip(positions, values) for leaf in self._signature.loose_arrays(*pair)]
+        arrays = [
+            _with_dtype(raw_bits(x), field.dtype, caller)
+            for x, field in zip(leaves, self.values_record.fields)
+        ]
+        for x, field in zip(arrays, self.values_record.fields):
+            if x.shape != field.shape:
+                raise ValueError(f"{caller}: a PerLane value has shape {x.shape}, not {field.shape}.")
+        return self.values_record.rows(1, arrays)[0]
 
     def results(self, fields: Sequence[np.ndarray], pages: list[int]) -> Any:
         """The valid frames of `pages` of the output record, in the structure of the stream's outputs."""
@@ -118,7 +103,7 @@ class Ports:
         for i, output in enumerate(self.outputs):
             frames = fields[2 * i + 1][chosen][fields[2 * i + 2][chosen]]
             leaves.append(frames.transpose(_moved(frames.ndim, 0, output.axis)) if output.axis else frames)
-        return self.output_tree.unflatten(leaves)
+        return self._stream.engine.out_tree.unflatten(leaves)
 
     def chunks(self, fields: Sequence[np.ndarray], pages: np.ndarray) -> Any:
         """Copies of `pages` of the output record, as a `Chunk` for each output, with a row for each page."""
@@ -126,16 +111,12 @@ class Ports:
         for i, output in enumerate(self.outputs):
             data, valid = fields[2 * i + 1][pages], fields[2 * i + 2][pages]
             leaves.append(Chunk(data.transpose(_moved(data.ndim, 1, 1 + output.axis)), valid))
-        return self.output_tree.unflatten(leaves)
+        return self._stream.engine.out_tree.unflatten(leaves)
 
     def _leaves(self, pieces: Sequence[Any]) -> list[Any]:
-        if len(pieces) != len(self.input_trees):
-            count = len(self.input_trees)
+        if len(pieces) != (count := len(self._streamed)):
             raise TypeError(f"write takes one piece for each streamed argument: {count}, not {len(pieces)}.")
-        leaves: list[Any] = []
-        for tree, piece in zip(self.input_trees, pieces):
-            leaves += [None] * tree.num_leaves if piece is None else tree.flatten_up_to(piece)
-        return leaves
+        return [leaf for pair in zip(self._streamed, pieces) for leaf in self._signature.loose_arrays(*pair)]
 
     def _piece(self, index: int, piece: Any) -> np.ndarray | None:
         pulse = self.pulses[index]
@@ -171,8 +152,21 @@ def _with_dtype(value: Any, dtype: Any, caller: str) -> np.ndarray:
     x = np.asarray(value)
     if x.dtype == dtype:
         return x
-    if not hasattr(value, "dtype") and x.dtype.kind in "biufc":
+    is_array, is_pcm = hasattr(value, "dtype"), x.dtype.kind in "iu" and x.dtype.itemsize < 8
+    if isinstance(value, Buffer) and not is_array and x.dtype.kind != "i":
+        raise ValueError(
+            f"{caller}: got a {type(value).__name__}, whose bytes could mean anything, and this stream takes "
+            f"{dtype}. Say what they hold, with np.frombuffer(data, dtype)."
+        )
+    if not (is_array or is_pcm or isinstance(value, Buffer)) and x.dtype.kind in "biufc":
         weak = x.dtype.type().item()
         if jax.numpy.result_type(weak, dtype) == dtype:
             return np.asarray(value, dtype)
-    raise ValueError(f"{caller}: got dtype {x.dtype}, and this stream takes {dtype}. Convert it with astype.")
+    advice = "Convert it with astype."
+    if is_pcm and jax.numpy.issubdtype(dtype, np.floating):
+        peak = 2 ** (8 * x.dtype.itemsize - 1)
+        centred = (
+            f"np.asarray(x, np.{dtype})" if x.dtype.kind == "i" else f"(np.asarray(x, np.{dtype}) - {peak})"
+        )
+        advice = f"If these are audio samples, scale them as well as cast them: {centred} / {peak}."
+    raise ValueError(f"{caller}: got dtype {x.dtype}, and this stream takes {dtype}. {advice}")

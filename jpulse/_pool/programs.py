@@ -1,100 +1,164 @@
 """The device's side of a pool: the lanes' state, and the few compiled programs that change it."""
 
 import concurrent.futures
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jpulse._lanes.arguments import is_array, split
 from jpulse._lanes.lanes import Lanes
-from jpulse._lanes.structure import require_fit, shapes_of
 from jpulse._pool.pinned import PINNED
-from jpulse._pool.ports import Ports, is_key
-from jpulse._pool.staging import Staging
-from jpulse._types import PER_LANE, SHARED, STREAMED, Chunk
+from jpulse._pool.ports import DRAINED, Ports
+from jpulse._pool.staging import Size, Staging
+from jpulse._stream.arguments import Prepared
+from jpulse._stream.engine import Named
+from jpulse._stream.fingerprint import checksum, digest
+from jpulse._stream.progress import failure_of
+from jpulse._stream.stream import Stream
+from jpulse._types import PER_LANE, STREAMED, array_type, from_raw_bits
 
 _ADMISSION_SIZES = (2, 32)
 
 
-class Programs:
-    """Holds the state of all lanes, and donates it to each call. One thread uses it at a time.
+class Weights:
+    """The prepared arrays on the pool's devices."""
 
-    A lane's state is the stream's own, then its `PerLane` values.
+    def __init__(self, prepared: Prepared, place: Any) -> None:
+        self.arrays, self._checksums = jax.device_put(list(prepared.arrays), place), prepared.checksums
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the arrays as prepared and, where that is known, as the user had them."""
+        of = lambda checksums: digest(*(x.tolist() for x in jax.device_get(checksums)))
+        prepared = {"prepared": of(list(map(checksum, self.arrays)))}
+        return prepared if self._checksums is None else {"given": of(self._checksums), **prepared}
+
+
+class Programs:
+    """Holds the state of all lanes, and donates it to each call. One thread changes it at a time.
+
+    A lane's state is the stream's own, then the record of its `PerLane` values.
+
+    Attributes:
+        weights: those of the next batch.
+        named: the types of one stream's state, by name.
     """
 
     def __init__(
         self,
-        stream: Any,
+        stream: Stream,
         ports: Ports,
         shared: Sequence[Any],
         lanes: int,
-        seat_counts: Sequence[int],
-        devices: Sequence[Any],
+        sizes: Sequence[Size],
+        devices: Any,
     ) -> None:
         self._stream, self._ports = stream, ports
+        self._precision, self._x64 = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
         mesh = jax.sharding.Mesh(np.array(devices), "lanes") if len(devices) > 1 else None
-        self._lanes = Lanes(self._init_lane, self._step_lane, lanes, in_axes=(None, 0, 0), mesh=mesh)
+        self._lanes = Lanes(self._init_lane, self._step_lane, lanes, in_axes=(None, 0, 0, 0), mesh=mesh)
+        self._states = Lanes(stream.init, stream.step, lanes, mesh=mesh)
+        self._values = Lanes(lambda: self._init_lane()[1], stream.step, lanes, mesh=mesh)
         self._split = self._lanes.sharding or jax.sharding.make_single_device_sharding(devices[0])
         self._whole = jax.NamedSharding(mesh, jax.P()) if mesh else self._split
-        prepared = stream.prepare(*shared) if shared else ()
-        self._shared_layout, _, arrays = split([prepared] if len(shared) == 1 else list(prepared), None)
-        self._shared = jax.device_put(arrays, self._whole)
+        self.weights = self.prepare(shared)
         self._state = jax.jit(self._lanes.init, out_shardings=self._split)()
-        self._one = jax.eval_shape(self._init_lane)
-        self._staging = Staging(ports.input_records, devices, seat_counts)
-        self._compile(seat_counts, sorted({min(n, lanes) for n in _ADMISSION_SIZES}))
+        self._staging = Staging(ports.input_records, devices, sizes)
+        self._compile(sizes, sorted({min(n, lanes) for n in _ADMISSION_SIZES}))
 
-    def sections(self, seats: int) -> list[np.ndarray]:
-        """Where to put the next batch, which has `seats` on each device."""
-        return self._staging.current(seats)[1]
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        """Those under which the pool was made, for work that is done later or on another thread."""
+        with jax.default_matmul_precision(self._precision), jax.enable_x64(self._x64):
+            yield
 
-    def turn(self, seats: int) -> jax.Array:
-        """Starts the batch in `sections`. The result has one output record for each seat."""
-        self._state, records = self._turns[seats](self._state, self._shared, self._staging.current(seats)[0])
+    def prepare(self, shared: Sequence[Any]) -> Weights:
+        # On a CPU, JAX would go on reading a NumPy array that its owner may change.
+        own = lambda x: x.copy() if isinstance(x, np.ndarray) else x
+        shared = jax.tree.map(own, shared, is_leaf=lambda x: isinstance(x, Prepared))
+        with self.settings():
+            return Weights(self._stream.weights(shared), self._whole)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether a call that failed has taken the state with it."""
+        return any(x.is_deleted() for x in jax.tree.leaves(self._state))
+
+    def sections(self, size: Size) -> list[np.ndarray]:
+        """Where to put the next batch."""
+        return self._staging.current(size)[1]
+
+    def turn(self, size: Size) -> jax.Array:
+        """Starts the batch in `sections`. The result has an output record for each pulse of each seat."""
+        packed = self._staging.current(size)[0]
+        self._state, records = self._turns[size](self._state, self.weights.arrays, packed)
         self._staging.swap()
         return records
 
-    def admit(self, arrivals: dict[int, list[np.ndarray]]) -> None:
-        """Resets lanes for new streams, and stores their `PerLane` values."""
-        waiting, largest = list(arrivals.items()), max(self._admissions)
+    def admit(self, values: Mapping[int, np.ndarray], fresh: set[int]) -> None:
+        """Stores some lanes' `PerLane` values, and starts the `fresh` ones from the first state."""
+        waiting, largest = list(values), max(self._admissions)
         for start in range(0, len(waiting), largest):
-            group = dict(waiting[start : start + largest])
-            size = min(n for n in self._admissions if n >= len(group))
-            self._state, _ = self._admissions[size](self._state, *self._admission(group, size))
+            lanes = waiting[start : start + largest]
+            size = min(n for n in self._admissions if n >= len(lanes))
+            packed = self._no_admissions(size)
+            for row, lane in zip(packed, lanes):
+                row[:2].view(np.int32)[:], row[2:] = (lane, lane if lane in fresh else -1), values[lane]
+            self._state, _ = self._admissions[size](self._state, packed)
 
-    def take(self, lane: int) -> Any:
+    def take(self, lane: int) -> Named:
         """One lane's state, on the host."""
         return jax.device_get(self._take(self._state, np.int32(lane)))
 
-    def put(self, lane: int, one: Any) -> None:
+    def put(self, lane: int, named: Named) -> None:
         """Replaces one lane's state."""
-        self._state, _ = self._put(self._state, np.int32(lane), jax.device_put(one, self._whole))
+        with self.settings():
+            self._state, _ = self._put(self._state, np.int32(lane), jax.device_put(named, self._whole))
 
     def prepare_take(self) -> None:
         """Compiles `take`. Any thread may call this, so that turns need not wait for it."""
         _ = self._take
 
-    def prepare_put(self, one: Any) -> None:
+    def prepare_put(self, named: Named) -> None:
         """Checks a state for `put`, and compiles `put`. Any thread may call this."""
-        require_fit(one, self._one, "This snapshot is not of this pool's stream.")
+        wanted, given = (
+            {name: array_type(x) for name, x in arrays.items()} for arrays in (self.named, named)
+        )
+        if wanted != given:
+            name = min(set(wanted.items()) ^ set(given.items()))[0]
+            raise ValueError(
+                f"This snapshot is not of this pool's stream: for {name!r} it has "
+                f"{given.get(name, 'nothing')}, and the stream has {wanted.get(name, 'nothing')}."
+            )
         _ = self._put
 
     @functools.cached_property
+    def named(self) -> Named:
+        with self.settings():
+            return jax.eval_shape(lambda: self._stream.to_named(self._stream.init()))
+
+    @functools.cached_property
     def _take(self) -> Any:
-        return jax.jit(self._lanes.take).lower(self._state_type(), np.int32(0)).compile()
+        take = lambda state, lane: self._stream.to_named(self._states.take(state[0], lane))
+        with self.settings():
+            return jax.jit(take).lower(self._state_type(), np.int32(0)).compile()
 
     @functools.cached_property
     def _put(self) -> Any:
-        put = lambda state, lane, one: (self._lanes.put(state, lane, one), ())
-        return self._lower(put, np.int32(0), shapes_of(self._one)).compile()
+        def put(state: Any, lane: jax.Array, named: Named) -> tuple[Any, Any]:
+            return (self._states.put(state[0], lane, self._stream.from_named(named)), state[1]), ()
+
+        with self.settings():
+            return self._lower(put, np.int32(0), self.named).compile()
 
     def _state_type(self) -> Any:
         lanes = lambda x: jax.ShapeDtypeStruct((self._lanes.n, *x.shape), x.dtype, sharding=self._split)
-        return jax.tree.map(lanes, self._one)
+        return jax.tree.map(lanes, jax.eval_shape(self._init_lane))
 
     def _lower(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function` gives the next state, and whatever goes to the host."""
@@ -104,70 +168,65 @@ class Programs:
         places = self._split, self._split if has_effects else self._split.with_memory_kind(PINNED)
         return jax.jit(function, donate_argnums=0, out_shardings=places).lower(*args)
 
-    def _compile(self, seat_counts: Sequence[int], admission_sizes: Sequence[int]) -> None:
+    def _compile(self, sizes: Sequence[Size], admission_sizes: Sequence[int]) -> None:
         """Traces on this thread, where the caller's JAX settings hold, and compiles side by side."""
         # On a GPU, XLA's autotuner stalls and mistimes its candidates when threads compile at once.
         on_cpu = all(device.platform == "cpu" for device in self._split.device_set)
         with concurrent.futures.ThreadPoolExecutor(None if on_cpu else 1) as threads:
             start = lambda *job: threads.submit(self._lower(*job).compile)
             turns = {}
-            for n in reversed(seat_counts):
+            for size in reversed(sizes):
                 packed = jax.ShapeDtypeStruct(
-                    self._staging.current(n)[0].shape, np.uint32, sharding=self._split
+                    self._staging.current(size)[0].shape, np.uint32, sharding=self._split
                 )
-                turns[n] = start(self._trace_turn, self._shared, packed)
-            admissions = {n: start(self._trace_admit, *self._admission({}, n)) for n in admission_sizes}
-        self._turns = {n: job.result() for n, job in turns.items()}
+                turns[size] = start(functools.partial(self._trace_turn, size), self.weights.arrays, packed)
+            admissions = {n: start(self._trace_admit, self._no_admissions(n)) for n in admission_sizes}
+        self._turns = {size: job.result() for size, job in turns.items()}
         self._admissions = {n: job.result() for n, job in admissions.items()}
         # A program's first run loads its kernels, which no stream should wait for.
         for n, admit in self._admissions.items():
-            self._state, _ = admit(self._state, *self._admission({}, n))
-        for n in seat_counts:
-            self._staging.current(n)[0].fill(0)
-            self.sections(n)[0].fill(-1)
-            self.turn(n).block_until_ready()
+            self._state, _ = admit(self._state, self._no_admissions(n))
+        for size in sizes:
+            self._staging.current(size)[0].fill(0)
+            self.sections(size)[0].fill(-1)
+            self.turn(size).block_until_ready()
 
-    def _admission(self, arrivals: dict[int, list[np.ndarray]], size: int) -> tuple[np.ndarray, list[Any]]:
-        lanes = np.full(size, -1, np.int32)
-        lanes[: len(arrivals)] = list(arrivals)
-        values = [np.zeros((size, *x.shape), x.dtype) for x in self._ports.per_lane]
-        for row, arrays in enumerate(arrivals.values()):
-            for stacked, x in zip(values, arrays):
-                stacked[row] = x
-        return lanes, values
+    def _no_admissions(self, size: int) -> np.ndarray:
+        """A row has the lane that takes the values, the lane to reset, and the values."""
+        return np.full((size, 2 + self._ports.values_record.words), -1, np.int32).view(np.uint32)
 
     def _init_lane(self) -> Any:
-        return self._stream.init(), [jnp.zeros(x.shape, x.dtype) for x in self._ports.per_lane]
+        return self._stream.init(), jnp.zeros(self._ports.values_record.words, np.uint32)
 
     def _step_lane(
-        self, lane: Any, shared: Any, frames: list[jax.Array], length: jax.Array
+        self, lane: Any, weights: Any, frames: Any, length: jax.Array, pulses: Any
     ) -> tuple[Any, Any]:
-        ports, (state, values) = self._ports, lane
-        chunks = (jnp.moveaxis(x, 0, pulse.axis) for x, pulse in zip(frames, ports.pulses))
-        stored = iter(values)
-        restore = lambda x, like: jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
-        per_lane = [restore(next(stored), x) if is_array(x) else x for x in ports.examples]
-        arguments = {
-            STREAMED: (
-                tree.unflatten([next(chunks) for _ in range(tree.num_leaves)]) for tree in ports.input_trees
-            ),
-            PER_LANE: iter(ports.per_lane_tree.unflatten(per_lane)),
-            SHARED: iter(self._shared_layout.join((), shared)),
-        }
-        state, out = self._stream.step(state, *(next(arguments[kind]) for kind in ports.roles), length=length)
-        outs: list[Chunk] = ports.output_tree.flatten_up_to(out)
-        any_valid = jnp.concatenate([chunk.valid for chunk in outs]).any()
-        fields = [jnp.stack([any_valid, self._stream.done(state)])]
-        for chunk, output in zip(outs, ports.outputs):
-            fields += [jnp.moveaxis(chunk.data, output.axis, 0), chunk.valid]
-        return (state, values), fields
+        stream, ports, (state, values), signature = self._stream, self._ports, lane, self._stream.signature
+        inputs = {}
+        for index, pulse, record, words in zip(
+            signature.indices(STREAMED), ports.pulses, ports.input_records, frames
+        ):
+            inputs[index] = jnp.moveaxis(lax.collapse(record.unpack(words)[0], 0, 2), 0, pulse.axis)
+        for index, x in zip(signature.indices(PER_LANE), ports.values_record.unpack(values[None])):
+            inputs[index] = from_raw_bits(x[0], signature.slots[index].type)
+        state, chunks = stream.advance(state, weights, dict(sorted(inputs.items())), length, pulses)
+        by_pulse = lambda x: x.reshape(len(frames[0]), len(x) // len(frames[0]), *x.shape[1:])
+        fields = []
+        for chunk, output in zip(chunks, ports.outputs):
+            fields += [by_pulse(jnp.moveaxis(chunk.data, output.axis, 0)), by_pulse(chunk.valid)]
+        any_valid = jnp.concatenate(fields[1::2], axis=1).any(axis=1).astype(np.int16)
+        status = jnp.where(
+            stream.failed(state), DRAINED + 1 + failure_of(state.ending), stream.done(state).astype(np.int32)
+        )
+        flags = jnp.stack([any_valid, jnp.broadcast_to(status.astype(np.int16), any_valid.shape)], axis=1)
+        return (state, values), ports.output_record.pack([flags, *fields])
 
-    def _trace_turn(self, state: Any, shared: Any, packed: jax.Array) -> tuple[Any, jax.Array]:
-        seats, lengths, *inputs = (x.reshape(-1, *x.shape[2:]) for x in self._staging.split(packed))
-        frames = [record.unpack(x)[0] for record, x in zip(self._ports.input_records, inputs)]
-        state, fields = self._lanes.step(state, shared, frames, lengths, seats=seats)
-        return state, self._ports.output_record.pack(fields)
+    def _trace_turn(self, size: Size, state: Any, weights: Any, packed: jax.Array) -> tuple[Any, jax.Array]:
+        seats, lengths, pulses, *inputs = (lax.collapse(x, 0, 2) for x in self._staging.split(packed, size))
+        return self._lanes.step(
+            state, weights, inputs, lengths, pulses if size.width > 1 else None, seats=seats
+        )
 
-    def _trace_admit(self, state: Any, lanes: jax.Array, values: list[jax.Array]) -> tuple[Any, Any]:
-        fresh = jax.vmap(lambda values: (self._stream.init(), values), axis_size=len(lanes))(values)
-        return self._lanes.put(state, lanes, fresh), ()
+    def _trace_admit(self, state: Any, packed: jax.Array) -> tuple[Any, Any]:
+        lanes, fresh = packed[:, :2].view(np.int32).T
+        return (self._states.reset(state[0], fresh), self._values.put(state[1], lanes, packed[:, 2:])), ()

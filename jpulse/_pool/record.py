@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 class Record:
@@ -32,3 +33,10 @@ class Record:
             spare = -field.size % max(4 // field.dtype.itemsize, 1)
             parts.append(jnp.pad(x.reshape(len(x), field.size), ((0, 0), (0, spare))).view(jnp.uint32))
         return jnp.concatenate(parts, axis=1)
+
+    def rows(self, count: int, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """The same on the host, for `count` rows."""
+        rows = np.zeros((count, self.words), np.uint32)
+        for field, x in zip(self.unpack(rows), arrays, strict=True):
+            field[...] = x
+        return rows

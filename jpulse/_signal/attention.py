@@ -9,10 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jpulse import _marks
-
-# Queries that share one window of keys. Larger tiles score more masked pairs; smaller ones copy more keys.
-_TILE = 64
+from jpulse import _marks, _tuning
 
 
 def relative_positions(left: int, right: int = 0, block: int = 1) -> np.ndarray:
@@ -95,6 +92,9 @@ class Attend(_marks.Marked):
         q, k, v, *terms = arrays
         return _attend(q, k, v, self.left, self.right, self.block, self.scale, **dict(zip(self.terms, terms)))
 
+    def is_batch_axis(self, axis: int, rank: int) -> bool:
+        return axis < rank - 3
+
     def takes_batch_axes(self, operands: int) -> Sequence[bool]:
         return (True, True, True, *(name == "position_queries" for name in self.terms))
 
@@ -113,12 +113,10 @@ def _attend(
 ) -> jax.Array:
     """Scores each tile of queries against the one run of keys that holds all that they see."""
     *batch, time, heads, _ = q.shape
-    kv_heads, dtype = k.shape[-2], jnp.result_type(q, k, v)
-    wide = jnp.promote_types(dtype, jnp.float32)
     if time == 0:
-        return jnp.zeros((*batch, 0, heads, v.shape[-1]), dtype)
+        return jnp.zeros((*batch, 0, heads, v.shape[-1]), jnp.result_type(q, k, v))
 
-    tile = min(-(-_TILE // block) * block, time)
+    tile = min(-(-_tuning.ATTENTION_TILE // block) * block, time)
     tiles, blocks = -(-time // tile), -(-time // block)
     row_of_zero = (right + 1) * block - 1
     left, right = min(left, blocks), max(min(right, blocks), -blocks)
@@ -128,6 +126,31 @@ def _attend(
     keys = jnp.clip(starts - left * block, 0, time - span) + jnp.arange(span)[None]
     i, j = queries[:, :, None], keys[:, None, :]
     seen = (-right <= i // block - j // block) & (i // block - j // block <= left)
+    return attend_in_tiles(
+        q, k, v, queries, keys, seen, i - j + row_of_zero, scale, bias, position_queries, position_keys
+    )
+
+
+def attend_in_tiles(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    queries: jax.Array,
+    keys: jax.Array,
+    seen: jax.Array,
+    rows: jax.Array,
+    scale: float,
+    bias: jax.Array | None = None,
+    position_queries: jax.Array | None = None,
+    position_keys: jax.Array | None = None,
+) -> jax.Array:
+    """Attention of the frames `queries[tiles, tile]`, which count up from 0, to `keys[tiles, span]`.
+
+    `seen` says which of those pairs count, and `rows` which row of the tables each has.
+    """
+    (*batch, time, heads, _), (tiles, tile) = q.shape, queries.shape
+    kv_heads, dtype = k.shape[-2], jnp.result_type(q, k, v)
+    wide = jnp.promote_types(dtype, jnp.float32)
 
     def tiled(x: jax.Array, frames: jax.Array) -> jax.Array:
         return jnp.take(x, frames, axis=-3, mode="clip")
@@ -139,11 +162,11 @@ def _attend(
     if position_keys is not None:
         asking = tiled(q if position_queries is None else position_queries, queries)
         by_row = jnp.einsum("...nthd,rhd->...hntr", asking, position_keys, preferred_element_type=wide)
-        rows = jnp.expand_dims(i - j + row_of_zero, range(len(batch) + 1))
-        scores += jnp.take_along_axis(by_row, rows, axis=-1, mode="clip").reshape(scores.shape)
+        picks = jnp.expand_dims(rows, range(len(batch) + 1))
+        scores += jnp.take_along_axis(by_row, picks, axis=-1, mode="clip").reshape(scores.shape)
     scores *= scale
     if bias is not None:
-        by_pair = jnp.take(bias.astype(wide), i - j + row_of_zero, axis=1, mode="clip")
+        by_pair = jnp.take(bias.astype(wide), rows, axis=1, mode="clip")
         scores += jnp.broadcast_to(by_pair.reshape(*groups, *seen.shape), scores.shape)
 
     # A finite floor, not -inf, keeps values and gradients finite for a query that sees nothing.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -59,12 +59,15 @@ def custom_stream(
 class Custom(_marks.Marked):
     """One call of a `custom_stream`. `layout` rebuilds the arguments after the signal from their arrays."""
 
-    fn: Callable[..., jax.Array]
-    init: Callable[[jax.Array], Any]
-    step: Callable[..., tuple[Any, jax.Array]]
+    fn: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    init: Callable[[jax.Array], Any] = dataclasses.field(repr=False)
+    step: Callable[..., tuple[Any, jax.Array]] = dataclasses.field(repr=False)
     axis: int
     delay: int
-    layout: Layout
+    layout: Layout = dataclasses.field(repr=False)
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         return self.fn(arrays[0], *self.layout.join((), arrays[1:]))
+
+    def bodies(self, operands: Sequence[Any]) -> list[Any]:
+        return [jax.make_jaxpr(self)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands))]

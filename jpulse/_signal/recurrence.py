@@ -39,11 +39,21 @@ class Recur(_marks.Marked):
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         a, b, initial = arrays
+        gain, driven = self.from_zero(a, b)
+        return scaled(gain, jnp.expand_dims(initial, self.axis)) + driven
+
+    def from_zero(self, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The product of the decays so far, and the result for an initial state of zero."""
         compose = lambda early, late: (early[0] * late[0], late[0] * early[1] + late[1])
-        gain, driven = lax.associative_scan(compose, (a, b), axis=self.axis % b.ndim)
-        # A gain that has overflowed must not turn a zero initial state into NaN.
-        initial = jnp.expand_dims(initial, self.axis)
-        return jnp.where(jnp.isfinite(gain) | (initial != 0), gain, 0) * initial + driven
+        return lax.associative_scan(compose, (a, b), axis=self.axis % b.ndim)
+
+    def is_batch_axis(self, axis: int, rank: int) -> bool:
+        return axis != rank + self.axis
 
     def takes_batch_axes(self, operands: int) -> Sequence[bool]:
         return (True,) * operands
+
+
+def scaled(gain: jax.Array, state: jax.Array) -> jax.Array:
+    """`gain * state`, where a gain that has overflowed does not turn a zero state into NaN."""
+    return jnp.where(jnp.isfinite(gain) | (state != 0), gain, 0) * state

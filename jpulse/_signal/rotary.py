@@ -46,6 +46,9 @@ class Rotate(_marks.Marked):
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         return rotate(arrays[0], _clock.start(), base=self.base, interleaved=self.interleaved)
 
+    def is_batch_axis(self, axis: int, rank: int) -> bool:
+        return axis < rank - 3
+
     def takes_batch_axes(self, operands: int) -> Sequence[bool]:
         return (True,)
 

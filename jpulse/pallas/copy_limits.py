@@ -8,7 +8,7 @@ _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32)
 _MOST_ELEMENTS = 2**31 - 2**10  # Tiles are counted in an int32, and a tile may be one element.
 
 
-def copy_obstacle(dtype: Any, elements: int) -> str | None:
+def why_not_copied(dtype: Any, elements: int) -> str | None:
     """Why one launch cannot copy this many elements, or None if it can."""
     if dtype not in _DTYPES:
         return f"the kernel takes float32, bfloat16, float16 and int32, not {dtype}"

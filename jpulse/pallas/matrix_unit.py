@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jpulse._jax_internals import with_layout
 from jpulse.pallas import threads
 
 LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
@@ -47,9 +48,7 @@ def _as_left(x: jax.Array) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)
     def rename(_: Any, x: Any) -> Any:
-        layout = LEFT.to_mgpu()
-        registers = x.registers.reshape(layout.registers_shape(x.shape))
-        return type(x)(_registers=registers, _layout=layout, _is_signed=None)
+        return with_layout(x, LEFT.to_mgpu())
 
     return rename(x)
 

@@ -5,7 +5,7 @@ import jax
 _HOPPER = "9.0"
 
 
-def device_obstacle() -> str | None:
+def device_unsupported() -> str | None:
     """Why this process's default device cannot run the kernels, or None if it can."""
     device = jax.local_devices()[0]
     if getattr(device, "compute_capability", None) == _HOPPER:
@@ -13,7 +13,7 @@ def device_obstacle() -> str | None:
     return f"the kernels need a Hopper GPU, and the device is {device.device_kind}"
 
 
-def lowering_obstacle(cuda: bool) -> str | None:
+def lowering_unsupported(cuda: bool) -> str | None:
     """Why a program that is being lowered cannot hold the kernels, or None if it can."""
     if not cuda:
         return "the kernels need a Hopper GPU, and the program is being lowered for another platform"

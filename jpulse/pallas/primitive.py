@@ -20,8 +20,9 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jpulse._jax_internals import is_partitioned
 from jpulse._varying import vary_alike
-from jpulse.pallas.platform import device_obstacle, lowering_obstacle
+from jpulse.pallas.platform import device_unsupported, lowering_unsupported
 
 Implementation = Literal["xla", "pallas", "interpret"] | None
 
@@ -86,7 +87,7 @@ class Kernel:
         check_implementation(implementation)
         call = Call(self, implementation, tuple(sorted(static.items())), len(rows))
         operands = [x if hasattr(x, "shape") else jax.typeof(x) for x in (ring, 0, *rows, *shared)]
-        reason = call.obstacle(operands, device_obstacle())
+        reason = call.unsupported(operands, device_unsupported())
         if implementation in ("pallas", "interpret"):
             return implementation if reason is None else f"{implementation} (will fail: {reason})"
         return "pallas" if reason is None else f"xla ({reason})"
@@ -164,12 +165,12 @@ class Call:
             one = jax.vmap(one)
         return one(ring, rows)
 
-    def obstacle(self, operands: Sequence[Any], platform_obstacle: str | None) -> str | None:
+    def unsupported(self, operands: Sequence[Any], platform_unsupported: str | None) -> str | None:
         """Why this call does not get the kernel, or None if it does."""
         if self.implementation == "xla":
             return "asked for"
-        if platform_obstacle and self.implementation != "interpret":
-            return platform_obstacle
+        if platform_unsupported and self.implementation != "interpret":
+            return platform_unsupported
         shapes = self._flatten(operands, lambda x, shape: jax.ShapeDtypeStruct(shape, x.dtype))
         reason = self.kernel.unsupported(*shapes, **dict(self.static))
         if reason is None and self.implementation is None:
@@ -233,8 +234,8 @@ def _interpreter_effects() -> Any:
 
 def _lower(ctx: Any, *operands: Any, call: Call, cuda: bool) -> Any:
     avals = _plain(ctx.avals_in)
-    reason = call.obstacle(avals, lowering_obstacle(cuda))
-    if call.implementation is None and getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
+    reason = call.unsupported(avals, lowering_unsupported(cuda))
+    if call.implementation is None and is_partitioned(ctx):
         reason = "outside shard_map, XLA cannot split a launch among devices"
     if reason is not None and call.implementation in ("pallas", "interpret"):
         raise NotImplementedError(

@@ -9,6 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jpulse._jax_internals import ANY_LAYOUT
+
 WARPS, LANES = 4, 32
 WIDEST_LOAD = 16  # Bytes.
 
@@ -44,7 +46,7 @@ def layout(tile: tuple[int, ...], warp_tile: tuple[int, ...], vector: int = 1) -
         # Ending on a replicated axis also keeps Mosaic from choosing ldmatrix, which needs aligned rows.
         lane_dims=(-2, plgpu.Replicated(LANES // lanes)),
         vector_dim=-1,
-        _check_canonical=False,
+        **ANY_LAYOUT,
     )
 
 

@@ -29,11 +29,6 @@ def end_aligned_chunks(x):
     return jax.nn.softmax(jnp.where(i == j, scores(x), -jnp.inf)) @ x
 
 
-def late_mask(x):
-    i, _ = grid(x)
-    return jax.nn.softmax(jnp.where(band(x, 2) | (band(x, 4) & (i > 50_000)), scores(x), -jnp.inf)) @ x
-
-
 def past_only(x):
     i, j = grid(x)
     return jax.nn.softmax(jnp.where((j < i) & (i - j < 4), scores(x), -1e9)) @ x
@@ -95,7 +90,6 @@ REFUSED = {
         "band|earlier",
     ),
     "chunks from the end": (end_aligned_chunks, "multiple=4"),
-    "late mask": (late_mask, "50000"),
     "empty first row": (past_only, "-inf"),
 }
 

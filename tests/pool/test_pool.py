@@ -155,7 +155,7 @@ def test_a_snapshot_pickles_and_fits_only_its_stream(pool):
         assert sum(pool.turn() for _ in range(3)) == 3
         snapshot = pickle.loads(pickle.dumps(handle.snapshot()))
     assert_echo(finish(pool, pool.resume(snapshot), x[18:]), x)
-    for delay, message in [(0, "delay=0"), (LAG, r"DelayState\(buffer=float32")]:
+    for delay, message in [(0, "delay=0"), (LAG, "does something else")]:
         stream = jpulse.from_step(tuple, lambda *args: args, jpulse.Pulse((PULSE, *FRAME)), delay=delay)
         other = jpulse.Pool(stream, lanes=1)
         with pytest.raises(ValueError, match=f"(?s)not of this pool's stream.*{message}"):

@@ -1,6 +1,5 @@
 """Rules for primitives that have bodies, and for recurrences along time."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,18 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jpulse._convert import concrete
-from jpulse._convert.build import TIME, shape_of
-from jpulse._convert.derivatives import bodies
-from jpulse._convert.graph import Wire, upstream
-from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.fixed import Apply, Constant
-from jpulse._convert.nodes.framewise import Framewise
-from jpulse._convert.nodes.recurrences import Cumulative, Scan
-from jpulse._convert.operations import program, scan_counts
-from jpulse._convert.refusal import Refusal, defining_file, is_jax, needs_whole_signal
+from jpulse._convert.graph import independence
+from jpulse._convert.graph.guard import no_derivative
+from jpulse._convert.graph.independence import Kind, Mixes
+from jpulse._convert.graph.nodes import Wire
+from jpulse._convert.graph.operations import bodies, program
+from jpulse._convert.graph.ops import Cumulative, Gate, Scan
+from jpulse._convert.refusal import Refusal, needs_whole_signal
+from jpulse._convert.rules import concrete, sampling
+from jpulse._convert.rules.builder import TIME, shape_of
 from jpulse._convert.rules.framewise import each_frame
-from jpulse._convert.values import Equation, Value
+from jpulse._convert.rules.lowering import Lowering
+from jpulse._convert.rules.values import Equation, Value
+from jpulse._jax_internals import has_standard_rule, scan_counts
 
 Results = Sequence[Wire | Value | Refusal]
 
@@ -40,35 +40,50 @@ def cumulative(lowering: Lowering, equation: Equation) -> Results:
     return [lowering.signal(op, [wire, initial], out.type(), out.sizes(out.axis))]
 
 
-def _as_one_framewise(lowering: Lowering, equation: Equation, results: Sequence[Value]) -> Results | None:
-    """The equation kept whole, if the `results` of its bodies show that they treat each frame by itself."""
-    if any(len(x.axes) > 1 for x in (*equation.inputs, *equation.outputs, *results)):
-        return None
+def _kept_whole(lowering: Lowering, equation: Equation) -> Results | None:
+    """The equation as one node, if its bodies treat each frame by itself."""
     try:
-        given = {lowering.wire(x, folded=True).node for x in equation.inputs}
-        inner = upstream([lowering.wire(x, folded=True) for x in results], stop=given.__contains__)
-        if all(isinstance(node.op, Framewise | Apply | Constant) for node in inner):
+        for x in equation.inputs:
+            lowering.wire(x, folded=True)
+        given = [Kind(x.fold if x.axes else 0) for x in equation.inputs]
+        kinds, fold = independence.of_equation(equation.eqns, given), max((x.fold for x in given), default=0)
+        if all(not kind.is_sum and kind.fold in (0, fold) for kind in kinds):
             return each_frame(lowering, equation)
-    except Refusal:
+    except (Mixes, Refusal):
         pass
     return None
 
 
+def _whole_or_inlined(lowering: Lowering, equation: Equation, inline: Callable[[], Results]) -> Results:
+    """A node that is kept whole has only the results that are signals. The others come from its bodies."""
+    kept = _kept_whole(lowering, equation)
+    if kept and all(out.axes for out in equation.outputs):
+        return kept
+    inlined = inline()
+    return (
+        [wire if out.axes else x for out, wire, x in zip(equation.outputs, kept, inlined)]
+        if kept
+        else inlined
+    )
+
+
 def custom_derivative(lowering: Lowering, equation: Equation) -> Results:
-    results = lowering.call(jaxprs := bodies(equation.eqns), equation.inputs, equation.site)
-    if kept := _as_one_framewise(lowering, equation, results):
-        return [wire if out.axes else result for out, wire, result in zip(equation.outputs, kept, results)]
-    # JAX's own rules are the derivatives of their bodies. Another's may be anything.
-    if equation.name == "call_hi_primitive" or is_jax(defining_file(jaxprs[0])):
-        return results
-    return [_without_derivative(lowering, x) for x in results]
+    def inline() -> Results:
+        results = lowering.call(bodies(equation.eqns), equation.inputs, equation.site)
+        return (
+            results
+            if has_standard_rule(equation.eqns[0])
+            else [_without_derivative(lowering, x) for x in results]
+        )
+
+    return _whole_or_inlined(lowering, equation, inline)
 
 
 def _without_derivative(lowering: Lowering, x: Value) -> Value:
     if len(x.axes) > 1:
         x.facts["underivable"] = True
-    elif not x.known and isinstance(x.form, Wire) and x.fold == 1:
-        return lowering.value(underivable(lowering, x.form))
+    elif isinstance(wire := lowering.attempt(x), Wire) and jnp.issubdtype(x.dtype, jnp.inexact):
+        return x if x.known else lowering.value(underivable(lowering, wire), x)
     return x
 
 
@@ -77,27 +92,14 @@ def underivable(lowering: Lowering, wire: Wire) -> Wire:
     return lowering.each_frame(_no_derivative, [wire], shape_of(wire))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _no_derivative(x: jax.Array, shape: Any) -> jax.Array:
-    return x
-
-
-@_no_derivative.defjvp
-def _(shape: Any, primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError(
-        "This stream has a custom_jvp or custom_vjp function in it that works along time, and its rule "
-        "cannot be applied chunk by chunk. Keep custom derivatives to functions of one frame at a time."
-    )
+    return no_derivative(x)
 
 
 def while_loop(lowering: Lowering, equation: Equation) -> Results:
-    inputs, first = equation.inputs, equation.params["cond_nconsts"]
-    carry = inputs[first + equation.params["body_nconsts"] :]
-    test = lowering.call(equation.each("cond_jaxpr"), [*inputs[:first], *carry], equation.site)
-    body = lowering.call(equation.each("body_jaxpr"), inputs[first:], equation.site)
-    if kept := _as_one_framewise(lowering, equation, [*test, *body]):
+    if kept := _kept_whole(lowering, equation):
         return kept
-    for x in inputs:
+    for x in equation.inputs:
         lowering.wire(x, folded=True)
     raise Refusal(
         "its body works along time", "use lax.scan over the frames, or over a fixed number of layers"
@@ -106,15 +108,28 @@ def while_loop(lowering: Lowering, equation: Equation) -> Results:
 
 def cond(lowering: Lowering, equation: Equation) -> Results:
     (index, *operands), bodies = equation.inputs, list(zip(*equation.each("branches")))
-    if (chosen := concrete.scalar(index)) is not None:
+    if (chosen := sampling.scalar(index)) is not None:
         return lowering.call(bodies[int(chosen)], operands, equation.site)
-    branches = [lowering.call(body, operands, equation.site) for body in bodies]
-    if kept := _as_one_framewise(lowering, equation, [x for results in branches for x in results]):
-        return [
-            wire if out.axes else _chosen(lowering, index, options)
-            for out, wire, options in zip(equation.outputs, kept, zip(*branches))
-        ]
-    return [_chosen(lowering, index, options) for options in zip(*branches)]
+
+    def inline() -> Results:
+        seen = lambda branch: [_gated(lowering, x, index, branch) for x in operands]
+        branches = [lowering.call(body, seen(i), equation.site) for i, body in enumerate(bodies)]
+        return [_chosen(lowering, index, options) for options in zip(*branches)]
+
+    return _whole_or_inlined(lowering, equation, inline)
+
+
+def _gated(lowering: Lowering, x: Value, index: Value, branch: int) -> Value:
+    if (
+        x.known
+        or not jnp.issubdtype(x.dtype, jnp.inexact)
+        or not isinstance(wire := lowering.attempt(x), Wire)
+    ):
+        return x
+    inputs = [wire, lowering.wire(index)]
+    if not x.axes:
+        return lowering.value(lowering.fixed(Gate(branch), inputs, wire.type), x)
+    return lowering.value(lowering.signal(Gate(branch), inputs, wire.type, lowering.sizes(wire)), x)
 
 
 def _chosen(lowering: Lowering, index: Value, options: Sequence[Value]) -> Wire | Refusal:
@@ -143,12 +158,26 @@ def scan(lowering: Lowering, equation: Equation) -> Results:
     consts, carry, xs = inputs[:first], inputs[first : first + count], inputs[first + count :]
     if len(set(lengths)) > 1:
         return _over_time(lowering, equation, consts, carry, xs)
-    order, turns = range(lengths[0])[:: -1 if equation.params["reverse"] else 1], []
+    return _kept_whole(lowering, equation) or _unrolled(lowering, equation, consts, carry, xs)
+
+
+def _unrolled(
+    lowering: Lowering,
+    equation: Equation,
+    consts: Sequence[Value],
+    carry: Sequence[Value],
+    xs: Sequence[Value],
+) -> Results:
+    order, turns = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1], []
+    count = len(carry)
+    if not order:
+        return [
+            *carry,
+            *[Refusal("it has no rounds", "leave the loop out")] * (len(equation.outputs) - count),
+        ]
     for i in order:
         operands = [*consts, *carry, *(_element(lowering, x, i) for x in xs)]
         results = lowering.call(equation.each("jaxpr"), operands, equation.site)
-        if i == order[0] and (kept := _as_one_framewise(lowering, equation, results)):
-            return kept
         carry = results[:count]
         turns.append(results[count:])
     stack = lambda wires: (_stack, wires, (len(wires), *shape_of(wires[0])))
@@ -160,10 +189,8 @@ def _stack(*operands: Any) -> Any:
 
 
 def _element(lowering: Lowering, x: Value, i: int) -> Value:
-    if x.known and not x.axes and np.prod(x.shape[1:]) <= 1:
-        return lowering.constant_value(
-            [concrete.evaluate(x, trace)[i, ...] for trace in range(len(x.shapes))]
-        )
+    if x.known and not x.varies and np.prod(x.shape[1:]) <= 1:
+        return lowering.constant_value([concrete.evaluate(x, 0)[i, ...]] * len(x.shapes))
     wire = lowering.wire(x)
     return lowering.value(lowering.reshape(lowering.take(wire, 0, [i]), shape_of(wire)[1:]))
 
@@ -182,7 +209,7 @@ def _over_time(
             "pass signals to lax.scan as `xs`, and keep the carry a fixed size",
         )
     signals = [lowering.wire(x) for x in xs] or [
-        lowering.broadcast(lowering.constant(np.zeros(())), [TIME], lengths)
+        lowering.broadcast(lowering.constant(np.zeros((), np.float32)), [TIME], lengths)
     ]
     if equation.params["reverse"]:
         raise needs_whole_signal("it runs backwards through time", "run it forwards, or within blocks")

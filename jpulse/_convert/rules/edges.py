@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jpulse._convert import concrete
-from jpulse._convert.build import TIME, replaced
-from jpulse._convert.graph import Same, Wire
-from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.windows import Resample
+from jpulse._convert.graph.nodes import Wire
+from jpulse._convert.graph.windows import Resample
+from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal, needs_whole_signal, varies
+from jpulse._convert.rules import concrete, sampling
+from jpulse._convert.rules.builder import TIME, replaced
 from jpulse._convert.rules.framewise import each_frame, each_frame_or_fixed, only_frame
-from jpulse._convert.values import Equation, Value, constant
+from jpulse._convert.rules.lowering import Lowering
+from jpulse._convert.rules.values import Equation, Value, constant
 
 _MOST_REPEATS = 2**20
 
@@ -41,7 +42,7 @@ def static_slice(lowering: Lowering, equation: Equation) -> list[Wire]:
     starts, limits = (np.array(equation.each(key)) for key in ("start_indices", "limit_indices"))
     strides = tuple(map(int, equation.params["strides"] or [1] * len(x.shape)))
     axis, stride = x.axis, strides[x.axis]
-    if x.fold > 1 and out.shape[axis] == x.shape[axis]:
+    if lowering.fold_of(x) > 1 and out.shape[axis] == x.shape[axis]:
         return each_frame(lowering, equation)
     wire = lowering.wire(x)
     if replaced(out.shape, axis, 0) != replaced(x.shape, axis, 0):
@@ -71,7 +72,10 @@ def known_starts(x: Value, index: Value, sizes: Sequence[int]) -> list[int]:
             "where it lies in time depends on the data", "use an offset that is fixed while tracing"
         )
     rooms = [size - taken for size, taken in zip(x.sizes(x.axis), sizes)]
-    return [int(np.clip(concrete.evaluate(index, trace), 0, room)) for trace, room in enumerate(rooms)]
+    starts = dict(sampling.samples(index))
+    if len(starts) < len(rooms):
+        raise varies("where it lies in time")
+    return [int(np.clip(starts[trace], 0, room)) for trace, room in enumerate(rooms)]
 
 
 def from_start(lowering: Lowering, indices: Sequence[Value], axis: int) -> tuple[Value, ...]:
@@ -114,9 +118,9 @@ def pad(lowering: Lowering, equation: Equation) -> list[Wire]:
     configs = [
         tuple(tuple(map(int, entry)) for entry in config) for config in equation.each("padding_config")
     ]
-    if x.fold > 1 and all(config[axis] == (0, 0, 0) for config in configs):
+    if lowering.fold_of(x) > 1 and all(config[axis] == (0, 0, 0) for config in configs):
         return each_frame(lowering, equation)
-    wire, fill = lowering.wire(x), concrete.scalar(value)
+    wire, fill = lowering.wire(x), sampling.scalar(value)
     before, between = (
         constant([config[axis][i] for config in configs], "the padding in front") for i in (0, 2)
     )
@@ -132,7 +136,7 @@ def pad(lowering: Lowering, equation: Equation) -> list[Wire]:
     if between:
         if fill is None:
             raise Refusal("the value between frames is not a constant", "pad with zeros, then add the value")
-        spread = Resample(up=between + 1, before=before, value=Same(fill))
+        spread = Resample(up=between + 1, before=before, value=Contents(fill))
         return [lowering.signal(spread, [lowering.stream(wire)], out.type(), sizes)]
     frame = lowering.reshape(lowering.wire(value), (1,) * len(x.shape)) if fill is None else fill
     wire = lowering.prefix(wire, before, frame) if before > 0 else lowering.shift(wire, -before)
@@ -172,7 +176,7 @@ def join(lowering: Lowering, pieces: Sequence[Value], axis: int) -> Wire:
 
 
 def _filling(lowering: Lowering, piece: Value) -> Any:
-    if (scalar := concrete.scalar(piece)) is not None:
+    if (scalar := sampling.scalar(piece)) is not None:
         return scalar
     wire = lowering.wire(piece)
     if frames := only_frame(lowering, wire) if piece.axes else wire:

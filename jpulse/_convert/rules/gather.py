@@ -6,14 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jpulse._convert import patterns
-from jpulse._convert.graph import Same, Wire
-from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.indexed import Gather
+from jpulse._convert.graph.nodes import Wire
+from jpulse._convert.graph.windows import Gather
+from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal, varies
 from jpulse._convert.rules.framewise import each_frame, each_frame_or_fixed
 from jpulse._convert.rules.indices import TimeIndices
-from jpulse._convert.values import Equation
+from jpulse._convert.rules.lowering import Lowering
+from jpulse._convert.rules.staircase import Staircase, irregular
+from jpulse._convert.rules.values import Equation
 
 _FILLED = np.iinfo(np.int64).min  # Stands for an index that is out of range, and gives the fill value.
 
@@ -46,7 +47,9 @@ def gather(lowering: Lowering, equation: Equation) -> list[Wire]:
         return each_frame(lowering, equation, [x, time.within_chunk()])
     stairs, wire = time.stairs(), lowering.wire(x)
     wire, front = _padded(lowering, wire, time, stairs, extents[0], _fill_value(equation))
-    op = Gather(Same(stairs.rows + front), int(stairs.step[0]), extents[0], gather=time.rebound(equation))
+    op = Gather(
+        Contents(stairs.rows + front), int(stairs.step[0]), extents[0], gather=time.indexing(equation)
+    )
     return [lowering.signal(op, [lowering.stream(wire)], out.type(), out.sizes(out.axis))]
 
 
@@ -56,7 +59,7 @@ def _fill_value(equation: Equation) -> Any:
 
 
 def _padded(
-    lowering: Lowering, wire: Wire, time: TimeIndices, stairs: patterns.Staircase, extent: int, fill: Any
+    lowering: Lowering, wire: Wire, time: TimeIndices, stairs: Staircase, extent: int, fill: Any
 ) -> tuple[Wire, int]:
     """The signal padded so that the pattern holds at its ends too, and how many frames went in front."""
     sizes, front, back = lowering.sizes(wire), {}, {}  # type: ignore[var-annotated]
@@ -65,7 +68,7 @@ def _padded(
         regular = stairs(np.arange(len(actual)))
         early, late = regular < 0, regular + extent > size
         if (actual != regular)[~early & ~late].any() or (extent > 1 and (early | late).any()):
-            raise patterns.irregular("its index array")
+            raise irregular("its index array")
         from_end = np.where(actual == _FILLED, _FILLED, size - actual)
         for found, places, sources in (
             (front, -1 - regular[early], actual[early]),
@@ -93,5 +96,5 @@ def _padded(
 def _listed(found: dict[int, int]) -> tuple[int, ...]:
     """What stands at each distance from an end. Any frame will do where nothing is read."""
     if _FILLED in found.values() and len(set(found.values())) > 1:
-        raise patterns.irregular("its index array")
+        raise irregular("its index array")
     return tuple(found.get(place, min(found.values())) for place in range(max(found, default=-1) + 1))

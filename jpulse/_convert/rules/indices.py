@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jpulse._convert import concrete, patterns
-from jpulse._convert.build import shape_of
-from jpulse._convert.graph import Same
-from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.indexed import Rebound
+from jpulse._convert.graph.operations import Primitive, operation
+from jpulse._convert.graph.windows import Indexing
+from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal
-from jpulse._convert.values import Equation, Value
+from jpulse._convert.rules import concrete, sampling
+from jpulse._convert.rules.builder import shape_of
+from jpulse._convert.rules.lowering import Lowering
+from jpulse._convert.rules.staircase import Staircase, irregular, staircase
+from jpulse._convert.rules.values import Equation, Value
 
 
 @dataclasses.dataclass
@@ -30,7 +32,7 @@ class TimeIndices:
 
     def __post_init__(self) -> None:
         source, column = self.value, self.component
-        while not source.known and (joined := source.made_by("concatenate")):
+        while joined := source.made_by("concatenate"):
             if joined.params["dimension"] != len(source.shape) - 1:
                 break
             for source in joined.inputs:
@@ -43,7 +45,7 @@ class TimeIndices:
                 "use plain arithmetic on jnp.arange, or jax.image.resize to interpolate",
             )
         self.places = {
-            trace: array[..., column].astype(np.int64) for trace, array in concrete.samples(source)
+            trace: array[..., column].astype(np.int64) for trace, array in sampling.samples(source)
         }
 
     def rows(self, trace: int) -> np.ndarray:
@@ -51,11 +53,11 @@ class TimeIndices:
         places = np.moveaxis(self.places[trace], self.value.axis, 0)
         return places.reshape(len(places), int(np.prod(places.shape[1:])))
 
-    def stairs(self) -> patterns.Staircase:
+    def stairs(self) -> Staircase:
         """The pattern in which rows move forwards through time."""
-        stairs = patterns.staircase(self.rows(next(iter(self.places))))
+        stairs = staircase(self.rows(next(iter(self.places))))
         if stairs is None or np.ptp(stairs.step) or stairs.step.min() <= 0:
-            raise patterns.irregular("its index array")
+            raise irregular("its index array")
         return stairs
 
     def count_frames(self, sizes: list[int]) -> bool:
@@ -70,9 +72,9 @@ class TimeIndices:
 
     def from_zero(self, starts: list[int]) -> Value:
         """The indices, counted from `starts`."""
-        places = [Same(places - starts[trace]) for trace, places in self.places.items()]
+        places = [Contents(places - starts[trace]) for trace, places in self.places.items()]
         if self.value.axes or any(other != places[0] for other in places):
-            raise patterns.irregular("its index array")
+            raise irregular("its index array")
         if self.value.known:
             indices = np.array(concrete.evaluate(self.value, 0))
             indices[..., self.component] = places[0].array
@@ -84,10 +86,10 @@ class TimeIndices:
         changed = self.lowering.each_frame(_replace, [wire], shape_of(wire), self.component, places, detail)
         return self.lowering.value(changed)
 
-    def rebound(self, equation: Equation) -> Rebound:
+    def indexing(self, equation: Equation) -> Indexing:
         """The equation, ready for other places in time. The other components must not change with time."""
         axis, first = self.value.axis, None
-        for _, array in concrete.samples(self.value) if self.value.known else ():
+        for _, array in sampling.samples(self.value) if self.value.known else ():
             first = np.take(array, [0], axis) if first is None else first
             first[..., self.component] = 0
             if np.delete(array != first, self.component, -1).any():
@@ -97,9 +99,10 @@ class TimeIndices:
             raise Refusal(
                 "it moves along time and picks along another axis at once", "index one axis at a time"
             )
-        params = equation.params
-        settings = (params["dimension_numbers"], params.get("slice_sizes"), params["mode"])
-        return Rebound(equation.eqns[0].primitive, params, settings, Same(first), axis, self.component)
+        primitive = operation(equation.eqns)
+        assert isinstance(primitive, Primitive)
+        unsorted = Primitive(primitive.primitive, {**primitive.params, "indices_are_sorted": False})
+        return Indexing(unsorted, Contents(first), axis, self.component)
 
 
 def _replace(indices: Any, shape: Any, component: int, places: Any, detail: Any) -> Any:
@@ -111,5 +114,5 @@ def _own_frame(shape: Any, axis: int) -> Any:
     return lax.broadcasted_iota(np.int32, shape, axis)
 
 
-def _given(shape: Any, places: Same) -> Any:
+def _given(shape: Any, places: Contents) -> Any:
     return places.array[..., None]

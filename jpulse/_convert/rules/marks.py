@@ -9,16 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from jpulse import _marks
-from jpulse._convert.derivatives import shapes
-from jpulse._convert.graph import Op, Wire
-from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.attention import Attention
-from jpulse._convert.nodes.positions import Rotary
-from jpulse._convert.nodes.recurrences import LinearRecurrence, UserRule
+from jpulse._convert.graph.nodes import Op, Wire
+from jpulse._convert.graph.ops import Attention, LinearRecurrence, Rotary, UserRule
+from jpulse._convert.jaxprs import structure
 from jpulse._convert.refusal import Refusal
 from jpulse._convert.rules.framewise import each_frame
-from jpulse._convert.tracing import structure
-from jpulse._convert.values import Equation, Value, constant
+from jpulse._convert.rules.lowering import Lowering
+from jpulse._convert.rules.values import Equation, Value, constant
+from jpulse._jax_internals import types_of
 from jpulse._ops.gather import Lookup
 from jpulse._signal.attention import Attend
 from jpulse._signal.custom import Custom
@@ -32,20 +30,16 @@ def marked(lowering: Lowering, equation: Equation) -> Sequence[Wire | Value]:
         equation.outputs,
         _unmapped(equation.params["function"]),
     )
+    axes = [x.axes for x in inputs]
+    if len(out.axes) == 1 and equation.params["function"].leaves_alone(axes, out.axis, len(out.shape)):
+        return each_frame(lowering, equation)
     if isinstance(function, Custom):
         return _custom(lowering, equation, function, in_axes)
     constant(equation.each("function"), "one of its settings")
     if isinstance(function, Lookup):
-        if len(out.axes) == 1 and not inputs[0].axes:
-            return each_frame(lowering, equation)
         take = lambda data, indices: jnp.take(data, indices, function.axis)
         return _inlined(lowering, equation, _mapped(take, in_axes))
-    takes = function.takes_batch_axes(len(inputs))
     axis = len(out.shape) + (function.axis if isinstance(function, Recur) else -3)
-    if len(out.axes) == 1 and out.axis != axis and not in_axes:
-        is_batch = isinstance(function, Recur) or out.axis < axis
-        if is_batch and not any(x.axes for x, taken in zip(inputs, takes) if not taken):
-            return each_frame(lowering, equation)
     if out.axes != (axis,) or in_axes or any(x.axes not in ((), (axis,)) for x in inputs):
         raise Refusal(
             "time is not on the axis where it is expected, or its tables are mapped over",
@@ -73,7 +67,7 @@ def _mapped(function: Any, in_axes: Sequence[Any]) -> Any:
 
 
 def _inlined(lowering: Lowering, equation: Equation, function: Any) -> list[Value]:
-    jaxprs = [jax.make_jaxpr(function)(*shapes(eqn.invars)) for eqn in equation.eqns]
+    jaxprs = [jax.make_jaxpr(function)(*types_of(eqn.invars)) for eqn in equation.eqns]
     constant([structure(jaxpr) for jaxpr in jaxprs], "what it does")
     return lowering.call(jaxprs, equation.inputs, equation.site)
 
@@ -82,8 +76,6 @@ def _custom(lowering: Lowering, equation: Equation, rule: Custom, in_axes: Seque
     (x, *others), (out,), axis = equation.inputs, equation.outputs, rule.axis + len(in_axes)
     if any(axes[0] is None for axes in in_axes):
         raise Refusal("a vmap around it leaves its signal unbatched", "broadcast the signal over that batch")
-    if x.axes == out.axes == (0,) and in_axes and not any(other.axes for other in others):
-        return each_frame(lowering, equation)
     if x.axes != (axis,) or out.axes != (axis,) or any(other.axes for other in others):
         raise Refusal(
             f"its rule is for time on axis {rule.axis} of its first argument and result, and nowhere else",
@@ -93,7 +85,7 @@ def _custom(lowering: Lowering, equation: Equation, rule: Custom, in_axes: Seque
         [_unmapped(function)[0].layout for function in equation.each("function")], "one of its arguments"
     )
     growth = lambda sizes: (
-        (sizes[-1] - sizes[0]) * lowering.pulse / (lowering.lengths[-1] - lowering.lengths[0])
+        (sizes[-1] - sizes[0]) * lowering.family.pulse / (lowering.lengths[-1] - lowering.lengths[0])
     )
     rate = Fraction(*(max(1, round(growth(value.sizes(axis)))) for value in (out, x)))
     op = UserRule(rule, tuple(in_axes), rate, getattr(rule.fn, "__name__", "custom rule"))

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jpulse._convert import concrete
-from jpulse._convert.graph import Same, Wire
-from jpulse._convert.lowering import Lowering, Rule
-from jpulse._convert.nodes.positions import Periodic, Position
+from jpulse._convert.graph.nodes import Wire
+from jpulse._convert.graph.ops import Periodic, Position
+from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal
+from jpulse._convert.rules import sampling
 from jpulse._convert.rules.framewise import each_frame
-from jpulse._convert.values import Equation, Value
+from jpulse._convert.rules.lowering import Lowering, Rule
+from jpulse._convert.rules.values import Equation, Value
 
 _LAYOUT = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "min", "max", "clamp", "sign")
@@ -62,7 +63,7 @@ def _folded(equation: Equation, x: Value, count: Position) -> Position | Periodi
     name, (out,) = equation.name, equation.outputs
     if name in _LAYOUT or (name == "convert_element_type" and out.dtype.kind in "if"):
         return count
-    other = concrete.scalar(equation.inputs[equation.inputs[0] is x]) if len(equation.inputs) == 2 else None
+    other = sampling.scalar(equation.inputs[equation.inputs[0] is x]) if len(equation.inputs) == 2 else None
     if other is None:
         return None
     n, start, slope, first = int(other), count.start, count.slope, equation.inputs[0] is x
@@ -71,7 +72,7 @@ def _folded(equation: Equation, x: Value, count: Position) -> Position | Periodi
             return None
         table = (start + slope * np.arange(n // math.gcd(n, slope))) % n
         others = [axis for axis in range(len(out.shape)) if axis != out.axis]
-        return Periodic(Same(np.expand_dims(table.astype(out.dtype), others)))
+        return Periodic(Contents(np.expand_dims(table.astype(out.dtype), others)))
     start, slope = {
         "add": (start + n, slope),
         "sub": (start - n, slope) if first else (n - start, -slope),

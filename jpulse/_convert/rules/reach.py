@@ -2,20 +2,25 @@
 
 import dataclasses
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from jpulse._convert import concrete, patterns
-from jpulse._convert.nodes.attention import Band
-from jpulse._convert.operations import ELEMENTWISE
+from jpulse._convert.graph.ops import Band
+from jpulse._convert.graph.primitives import ELEMENTWISE, LAYOUT
 from jpulse._convert.refusal import Refusal
-from jpulse._convert.values import Equation, Value
+from jpulse._convert.rules import concrete, proofs, sampling
+from jpulse._convert.rules.assumptions import Assumption, Term
+from jpulse._convert.rules.memo import memoized
+from jpulse._convert.rules.staircase import irregular, staircase
+from jpulse._convert.rules.values import Equation, Value
 
-# A score at least this low counts as masked: its exponential vanishes beside that of any ordinary score.
-MASKED = -5e3
+# A score at least this low counts as masked. If it is finite, the stream checks that the others stay clear.
+MASKED = -1e3
 
-LAYOUT = ("transpose", "broadcast_in_dim", "reshape", "squeeze")
+PAST, FUTURE = 0, 1
 
 
 class Roles(NamedTuple):
@@ -38,16 +43,14 @@ class Far:
     Attributes:
         value: the number there.
         bounds: for each trace and query, how many keys from that side inwards hold it. Empty if all do.
-        rough: it is that number plus an ordinary score.
-        soft: it is zero only beside a key that is not masked.
-        partial: the data may mask further keys.
+        terms: values that are added to that number.
+        assumptions: it holds that number only if these hold.
     """
 
     value: Any
     bounds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
-    rough: bool = False
-    soft: bool = False
-    partial: bool = False
+    terms: tuple[Term, ...] = ()
+    assumptions: tuple[Assumption, ...] = ()
 
     @property
     def is_masked(self) -> bool:
@@ -55,13 +58,14 @@ class Far:
 
     @property
     def extent(self) -> float:
-        return float(np.sum(next(iter(self.bounds.values()), np.inf)))
+        """How much of the value it covers, for choosing among several."""
+        return float(np.mean(self.bounds[min(self.bounds)])) if self.bounds else np.inf
 
 
 def matrices(value: Value, roles: Roles) -> list[tuple[int, np.ndarray]]:
     """A known value's contents in each trace, as `[..., query, key]` with broadcast axes left at size 1."""
     listed = []
-    for trace, array in concrete.samples(value):
+    for trace, array in sampling.samples(value):
         small = np.moveaxis(concrete.compact(array), roles, (-2, -1))
         listed.append(
             (trace, np.broadcast_to(small, (*small.shape[:-2], *(array.shape[axis] for axis in roles))))
@@ -69,7 +73,7 @@ def matrices(value: Value, roles: Roles) -> list[tuple[int, np.ndarray]]:
     return listed
 
 
-def _known(value: Value, roles: Roles) -> tuple[Far | None, Far | None]:
+def _from_contents(value: Value, roles: Roles) -> list[Far | None]:
     sides, listed = [], matrices(value, roles)
     for corner, inwards in (((-1, 0), 1), ((0, -1), -1)):
         entries = np.unique(listed[0][1][..., corner[0], corner[1]])
@@ -78,45 +82,79 @@ def _known(value: Value, roles: Roles) -> tuple[Far | None, Far | None]:
             differs = (matrix != entries[0]).any(tuple(range(matrix.ndim - 2)))[:, ::inwards]
             bounds[trace] = np.where(differs.any(1), differs.argmax(1), differs.shape[1])
         sides.append(Far(np.asarray(entries[0]), bounds) if bounds else None)
-    return sides[0], sides[1]
+    return sides
 
 
-def far(value: Value, roles: Roles) -> tuple[Far | None, Far | None]:
-    """What it holds far in the past and far in the future, where that is known."""
-    if (scalar := concrete.scalar(value)) is not None:
-        return Far(scalar), Far(scalar)
+def _from_proof(value: Value, roles: Roles, side: int) -> Far | None:
+    """Bounds that follow from the expression alone, for a value that follows no pattern inside them."""
+    if not (found := proofs.reach(value, value.axes.index(roles[side]), sampling.shown(value))):
+        return None
+    (number, distance), rates = found, [proofs.rate_of(value, axis) for axis in roles]
+    ratio: Fraction = rates[1] / rates[0]
+    edge, bounds = rates[1] * distance * (1 if side == FUTURE else -1), {}
+    for trace in reversed(concrete.affordable(value)):
+        queries, keys = (value.shapes[trace][axis] for axis in roles)
+        over = ratio.denominator * edge.denominator
+        last = np.arange(queries) * int(ratio * over) + int(edge * over)
+        bounds[trace] = np.clip(last // over + 1 if side == PAST else keys + -last // over, 0, keys)
+    return Far(np.asarray(number).astype(value.dtype), bounds)
+
+
+def far(value: Value, roles: Roles, side: int) -> Far | None:
+    """What it holds far in the `PAST` or in the `FUTURE`, if that is known."""
+    if (scalar := sampling.scalar(value)) is not None:
+        return Far(scalar)
     if len(value.axes) != 2:
-        return None, None
-    if ("far", roles) not in value.facts:
-        equation = value.equation
-        if value.known and not (equation and equation.name in LAYOUT and len(equation.inputs[0].axes) == 2):
-            sides = _known(value, roles)
-        elif equation is None:
-            sides = None, None
-        else:
-            operands = [
-                far(x, roles.of_operand(equation, x) if len(x.axes) == 2 else roles) for x in equation.inputs
-            ]
-            past, future = (_through(equation, side) for side in zip(*operands))
-            sides = past, future
-        value.facts["far", roles] = sides
-    return value.facts["far", roles]
+        return None
+    return memoized(value.facts, ("far", roles, side), lambda: _far(value, roles, side))
 
 
-def _wherever_all(value: Any, parts: Sequence[Far], **flags: bool) -> Far:
+def _far(value: Value, roles: Roles, side: int) -> Far | None:
+    equation = value.equation
+    is_moved = equation and equation.name in LAYOUT and len(equation.inputs[0].axes) == 2
+    try:
+        if value.known and _is_shown(value, roles, side) and not (is_moved and _keeps_time(value)):
+            return memoized(value.facts, ("sides", roles), lambda: _from_contents(value, roles))[side]
+    except Refusal:
+        return None
+    if equation is None:
+        return None
+    operands = [
+        far(x, roles.of_operand(equation, x) if len(x.axes) == 2 else roles, side) for x in equation.inputs
+    ]
+    found = _through(equation, operands) if not is_moved or _keeps_time(value) else None
+    return found or (_from_proof(value, roles, side) if value.known else None)
+
+
+def _is_shown(value: Value, roles: Roles, side: int) -> bool:
+    return proofs.is_table(value) or proofs.settles(
+        value, value.axes.index(roles[side]), sampling.shown(value)
+    )
+
+
+def _keeps_time(value: Value) -> bool:
+    """Whether a rearrangement leaves the sizes of the time axes as they are."""
+    assert value.equation is not None
+    sizes = lambda x: sorted(x.sizes(axis) for axis in x.axes)
+    return sizes(value) == sizes(value.equation.inputs[0])
+
+
+def _wherever_all(value: Any, parts: Sequence[Far], **changes: Any) -> Far:
     """`value`, wherever each of `parts` holds its own."""
     bounded = [part.bounds for part in parts if part.bounds]
     traces = [
         trace for trace in (bounded[0] if bounded else ()) if all(trace in bounds for bounds in bounded)
     ]
     bounds = {trace: np.min([bounds[trace] for bounds in bounded], axis=0) for trace in traces}
-    inherited = {name: any(getattr(part, name) for part in parts) for name in ("rough", "soft", "partial")}
-    return Far(np.asarray(value), bounds, **(inherited | flags))
+    joined = lambda name: tuple(dict.fromkeys(x for part in parts for x in getattr(part, name)))
+    return Far(
+        np.asarray(value), bounds, **({name: joined(name) for name in ("terms", "assumptions")} | changes)
+    )
 
 
 def _through(equation: Equation, operands: Sequence[Far | None]) -> Far | None:
-    name, dtype, first = equation.name, equation.outputs[0].dtype, operands[0]
-    given = [x for x in operands if x]
+    name, dtype = equation.name, equation.outputs[0].dtype
+    first, given = operands[0] if operands else None, [x for x in operands if x]
     widest = lambda options: max(options, key=lambda x: x.extent, default=None)
     if name in (*LAYOUT, "copy", "stop_gradient"):
         return first
@@ -126,53 +164,69 @@ def _through(equation: Equation, operands: Sequence[Far | None]) -> Far | None:
         alike = all(x.is_masked for x in known) or all(x.value == known[0].value for x in known)
         if len(known) < len(branches) or not alike:
             return None
-        flags = {} if first or any(x.soft for x in known) else {"partial": True}
-        return _wherever_all(max(x.value for x in known), [*known, *([first] if first else [])], **flags)
+        return _wherever_all(max(x.value for x in known), [*known, *([first] if first else [])])
     absorbing = {"mul": 0, "and": 0, "or": True if dtype == np.bool_ else None, "div": 0}.get(name)
     if best := widest(
-        x for x in operands[: 1 if name == "div" else 2] if x and x.value == absorbing and not x.rough
+        x for x in operands[: 1 if name == "div" else 2] if x and x.value == absorbing and not x.terms
     ):
-        return _wherever_all(
-            best.value.astype(dtype), [best], partial=best.partial or not (len(given) == 2 or best.soft)
-        )
-    if name in ("add", "sub"):
-        options = [x for x in operands[: 1 if name == "sub" else 2] if x and x.is_masked]
-        raised = name == "sub" and operands[1] and operands[1].is_masked
-        if (best := widest(options)) and not raised:
-            return _wherever_all(best.value, [best], rough=True)
+        return _wherever_all(best.value.astype(dtype), [best])
+    if name in ("add", "sub") and (found := _masked_sum(equation, operands)):
+        return found
     if name == "exp" and first and first.is_masked:
-        return _wherever_all(np.zeros((), dtype), [first], rough=False, soft=bool(np.isfinite(first.value)))
-    keeps_rough = name == "convert_element_type" or (
-        name in ("mul", "div") and not any(x.bounds for x in given[1:])
-    )
-    if (
-        name in ELEMENTWISE
-        and len(given) == len(operands)
-        and (keeps_rough or not any(x.rough for x in given))
-    ):
-        return _wherever_all(concrete.apply(equation.eqns[0], [x.value for x in given])[0], given)
+        # From this far below zero, an exponential is exactly zero.
+        margin = 1 - float(np.log(float(jnp.finfo(dtype).smallest_subnormal)))
+        new = [Assumption(float(first.value), margin, first.terms)] if np.isfinite(first.value) else []
+        return _wherever_all(np.zeros((), dtype), [first], terms=(), assumptions=(*first.assumptions, *new))
+    if name not in ELEMENTWISE or len(given) < len(operands):
+        return None
+    number = concrete.apply(equation.eqns[0], [x.value for x in given])[0]
+    if not (rough := [x for x in given if x.terms]) or name == "convert_element_type":
+        return _wherever_all(number, given)
+    if len(rough) == 1 and (name == "mul" or (name == "div" and rough[0] is first)):
+        (other,) = (float(x.value) for x in given if x is not rough[0])
+        factor = other if name == "mul" else 1 / other if other else np.inf
+        return _wherever_all(number, given, terms=tuple((x, own * factor) for x, own in rough[0].terms))
     return None
+
+
+def _masked_sum(equation: Equation, operands: Sequence[Far | None]) -> Far | None:
+    """A sum with a masked score in it is that score, and a further term."""
+    sign = -1.0 if equation.name == "sub" else 1.0
+    places = [i for i, x in enumerate(operands[: 1 if sign < 0 else 2]) if x and x.is_masked]
+    if not places or (sign < 0 and operands[1] and operands[1].is_masked):
+        return None
+    place = max(places, key=lambda i: (operands[i].extent, -float(operands[i].value)))  # type: ignore[union-attr]
+    best = operands[place]
+    assert best is not None
+    return _wherever_all(best.value, [best], terms=(*best.terms, (equation.inputs[1 - place], sign)))
+
+
+def assumptions_of(value: Value, roles: Roles, maximum: Value | None = None) -> list[Assumption]:
+    """What must hold for `band_of` to be right. No masked score may beat a `maximum` over the band."""
+    assumptions: list[Assumption] = []
+    for side in filter(None, (far(value, roles, PAST), far(value, roles, FUTURE))):
+        assumptions += side.assumptions
+        if maximum is not None and side.is_masked and np.isfinite(side.value):
+            assumptions.append(Assumption(float(side.value), 0, (*side.terms, (maximum, -1.0))))
+    return list(dict.fromkeys(assumptions))
 
 
 def band_of(value: Value, roles: Roles, neutral: Any) -> Band:
     """The band outside which `value` holds `neutral`, or any masked score if that is minus infinity."""
     is_neutral = lambda x: (
-        x and x.bounds and (x.is_masked if neutral == -np.inf else x.value == neutral and not x.rough)
+        x and x.bounds and (x.is_masked if neutral == -np.inf else x.value == neutral and not x.terms)
     )
-    past, future = far(value, roles)
+    past, future = far(value, roles, PAST), far(value, roles, FUTURE)
     repair = "mask it to a bounded window, or use jpulse.attention, or jnp.cumsum for a running sum"
     for side, which in ((future, "later"), (past, "earlier")):
         if not is_neutral(side):
             raise Refusal(f"a frame meets {which} frames however distant they are", repair, provisional=True)
     assert past and future
     sizes = value.sizes(roles.key)
-    edges = {
-        t: np.stack([past.bounds[t], sizes[t] - future.bounds[t]], 1)
-        for t in past.bounds
-        if t in future.bounds
-    }
-    may_be_blind = past.partial or future.partial or any((x[:, 0] >= x[:, 1]).any() for x in edges.values())
-    if (past.soft or future.soft) and may_be_blind:
+    traces = sorted(past.bounds.keys() & future.bounds.keys(), reverse=True)
+    edges = {t: np.stack([past.bounds[t], sizes[t] - future.bounds[t]], 1) for t in traces}
+    is_finite = any(x.assumptions or (x.is_masked and np.isfinite(x.value)) for x in (past, future))
+    if is_finite and any((x[:, 0] >= x[:, 1]).any() for x in edges.values()):
         raise Refusal(
             "a frame may see no key at all, and a finite mask then spreads its weight over the whole signal",
             "mask with -inf, or let each frame see itself",
@@ -181,7 +235,7 @@ def band_of(value: Value, roles: Roles, neutral: Any) -> Band:
     inside = np.flatnonzero(
         (longest[:, 0] > 0) & (longest[:, 0] < longest[:, 1]) & (longest[:, 1] < sizes[trace])
     )
-    stairs = patterns.staircase(longest[inside[0] : inside[-1] + 1]) if len(inside) else None
+    stairs = staircase(longest[inside[0] : inside[-1] + 1]) if len(inside) else None
     if stairs is None or stairs.step[0] != stairs.step[1] or stairs.step[0] <= 0:
         raise Refusal("its mask is no band of bounded width", repair, provisional=True)
     rows = stairs(np.arange(stairs.period) - inside[0])
@@ -191,7 +245,7 @@ def band_of(value: Value, roles: Roles, neutral: Any) -> Band:
     for rows in edges.values():
         start, seeing = band.start(np.arange(len(rows))), rows[:, 0] < rows[:, 1]
         if (seeing & ((rows[:, 0] < start) | (rows[:, 1] > start + band.width))).any():
-            raise patterns.irregular("its mask")
+            raise irregular("its mask")
     return band
 
 
@@ -207,11 +261,11 @@ def table_of(value: Value, roles: Roles, band: Band) -> np.ndarray:
             if table is None:
                 whole = np.flatnonzero(exists.all(1))
                 if len(whole) < 2 * band.queries:
-                    raise patterns.irregular("its mask")
+                    raise irregular("its mask")
                 first = -(-whole[0] // band.queries) * band.queries
                 table = held[..., first : first + band.queries, :]
             expected = table[..., queries % band.queries, :]
             if (exists & (held != expected) & ((held == held) | (expected == expected))).any():
-                raise patterns.irregular("a mask or bias")
+                raise irregular("a mask or bias")
         value.facts["table", roles, band] = table
     return value.facts["table", roles, band]

@@ -4,24 +4,22 @@ import math
 from fractions import Fraction
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jpulse._convert.build import TIME, replaced, shape_of
-from jpulse._convert.graph import Op, Wire
-from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.edges import Resize
-from jpulse._convert.nodes.framewise import Framewise
-from jpulse._convert.nodes.guard import HARMLESS
-from jpulse._convert.nodes.windows import Regroup
+from jpulse._convert.graph.nodes import Op, Wire
+from jpulse._convert.graph.ops import Framewise, Resize
+from jpulse._convert.graph.windows import Regroup
 from jpulse._convert.refusal import Refusal, varies
-from jpulse._convert.values import Equation, Value
+from jpulse._convert.rules.builder import TIME, replaced, shape_of
+from jpulse._convert.rules.lowering import Lowering
+from jpulse._convert.rules.values import Equation, Value
 
 
 def reshape(lowering: Lowering, equation: Equation) -> list[Wire]:
     (x,), (out,) = equation.inputs, equation.outputs
-    if (cropping := x.made_by("slice")) and cropping.inputs[0].fold > 1 and isinstance(x.form, Refusal):
+    cropping = x.made_by("slice")
+    if cropping and isinstance(lowering.attempt(x), Refusal) and cropping.inputs[0].fold > 1:
         return [_skewed(lowering, cropping, out)]
     if not (x.axes and out.axes):
         raise varies("its shape")
@@ -82,9 +80,7 @@ def _skewed(lowering: Lowering, cropping: Equation, out: Value) -> Wire:
 
 
 def _only_reshapes(op: Op) -> bool:
-    return isinstance(op, Regroup) or (
-        isinstance(op, Framewise) and op.operation.name == HARMLESS and op.operation.key[0] is jnp.reshape
-    )
+    return isinstance(op, Regroup) or (isinstance(op, Framewise) and op.operation.name == "reshape")
 
 
 def _concatenate(*operands: Any) -> Any:

@@ -7,18 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jpulse._convert import patterns
-from jpulse._convert.build import TIME, replaced, shape_of
-from jpulse._convert.graph import Same, Wire
-from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.indexed import Scatter
-from jpulse._convert.nodes.recurrences import identity
-from jpulse._convert.operations import Operation, operation
+from jpulse._convert.graph.evaluation import Call, evaluate
+from jpulse._convert.graph.nodes import Wire
+from jpulse._convert.graph.operations import Operation, operation
+from jpulse._convert.graph.ops import identity
+from jpulse._convert.graph.windows import Scatter
+from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal, needs_whole_signal, varies
+from jpulse._convert.rules.builder import TIME, replaced, shape_of
 from jpulse._convert.rules.edges import from_start, join, known_starts
 from jpulse._convert.rules.framewise import each_frame, each_frame_or_fixed
 from jpulse._convert.rules.indices import TimeIndices
-from jpulse._convert.values import Equation, Value
+from jpulse._convert.rules.lowering import Lowering
+from jpulse._convert.rules.staircase import irregular
+from jpulse._convert.rules.values import Equation, Value
 
 # How each scatter joins its operand with what it would make of an array of identities.
 COMBINERS: dict[str, Callable[..., Any] | None] = {
@@ -116,7 +118,7 @@ def _near_start(lowering: Lowering, equation: Equation, frames: int, indices: Va
 
 
 def _onto_neutral(neutral: Any, indices: Any, updates: Any, shape: Any, scatter: Operation) -> Any:
-    return scatter.function(0, jnp.broadcast_to(neutral, shape), indices, updates)[0]
+    return evaluate(scatter, Call(), [jnp.broadcast_to(neutral, shape), indices, updates])[0]
 
 
 def _combined(
@@ -149,15 +151,15 @@ def _along_time(lowering: Lowering, equation: Equation, time: TimeIndices, exten
             or (outside.any() and not drops)
             or len(set(extents)) > 1
         ):
-            raise patterns.irregular("its index array")
+            raise irregular("its index array")
         if combine is None and _rows_overlap(rows, extents[0]):
             raise Refusal(
                 "it sets one frame several times, in no defined order", "use .add, or distinct indices"
             )
-    rebound = time.rebound(equation)
+    indexing = time.indexing(equation)
 
     def placed(wire: Wire, neutral: np.ndarray) -> Wire:
-        op = Scatter(Same(stairs.rows), int(stairs.step[0]), extents[0], rebound, Same(neutral))
+        op = Scatter(Contents(stairs.rows), int(stairs.step[0]), extents[0], indexing, Contents(neutral))
         return lowering.signal(op, [lowering.stream(wire)], out.type()._replace(dtype=neutral.dtype), sizes)
 
     return _combined(lowering, equation, lowering.wire(x), placed)

@@ -3,19 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
-from jpulse._convert import concrete
-from jpulse._convert.build import replaced
-from jpulse._convert.graph import Same, Type, Wire
-from jpulse._convert.lowering import Lowering
-from jpulse._convert.nodes.convolution import MOST_TAPS, Convolution, TapProducts, phases
-from jpulse._convert.nodes.recurrences import identity
-from jpulse._convert.nodes.windows import Pool
+from jpulse import _tuning
+from jpulse._convert.graph.nodes import Type, Wire
+from jpulse._convert.graph.operations import operation
+from jpulse._convert.graph.ops import identity
+from jpulse._convert.graph.windows import Convolution, Convolution1D, Pool
+from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal, needs_whole_signal, no_rule
+from jpulse._convert.rules import sampling
+from jpulse._convert.rules.builder import replaced
 from jpulse._convert.rules.framewise import each_frame
-from jpulse._convert.values import Equation, constant
+from jpulse._convert.rules.lowering import Lowering
+from jpulse._convert.rules.values import Equation, constant
 
 
 def _padding(equation: Equation, place: int) -> tuple[int, int, tuple[Any, ...]]:
@@ -60,7 +65,7 @@ def convolution(lowering: Lowering, equation: Equation) -> list[Wire]:
         len(x.shape) == 3
         and params["batch_group_count"] == 1
         and jnp.issubdtype(x.dtype, jnp.inexact)
-        and taps <= MOST_TAPS
+        and taps <= _tuning.MOST_TAPS
         and (up == 1 or stride == dilation == 1)
     )
     if not as_products:
@@ -71,34 +76,59 @@ def convolution(lowering: Lowering, equation: Equation) -> list[Wire]:
     shape = (-(-size // up), kernel.shape[inputs], up, kernel.shape[outputs])
     operands = [
         lowering.transpose(wire, (batch, time, channel)),
-        lowering.each_frame(phases, [ordered], shape, up),
+        lowering.each_frame(_by_phase, [ordered], shape, up),
     ]
     kind = Type((x.shape[batch], 1, kernel.shape[outputs]), out.dtype, 1)
-    result = lowering.signal(TapProducts(*geometry, groups, params["precision"]), operands, kind, sizes)
+    result = lowering.signal(Convolution1D(*geometry, groups, params["precision"]), operands, kind, sizes)
     return [lowering.transpose(result, np.argsort([numbers.out_spec[i] for i in (0, 2, 1)]).tolist())]
 
 
+def _by_phase(kernel: Any, shape: Sequence[int], up: int) -> Any:
+    """`[taps, in, out]` as `Convolution1D` takes it."""
+    steps, (size, inputs, outputs) = shape[0], kernel.shape
+    if up == 1:
+        return kernel.reshape(shape)
+    padded = lax.pad(kernel, np.zeros((), kernel.dtype), [(steps * up - size, 0, 0), (0, 0, 0), (0, 0, 0)])
+    return padded.reshape(steps, up, inputs, outputs)[:, ::-1].transpose(0, 2, 1, 3)
+
+
+def _absorbs_repeats(equation: Equation, initial: np.ndarray | None) -> bool:
+    """Whether a pool gives the same however often its initial value enters, which JAX leaves open."""
+    body = equation.params["jaxpr"]
+    if [eqn.primitive.name for eqn in body.eqns] in (["max"], ["min"], ["and"], ["or"]):
+        return True
+    if initial is None or body.consts:
+        return False
+    with jax.core.eval_context():
+        return Contents(np.asarray(jaxpr_as_fun(body)(initial, initial)[0])) == Contents(initial)
+
+
 def pool(lowering: Lowering, equation: Equation) -> Sequence[Wire]:
-    (x, *initial), (out, *more), params = equation.inputs, equation.outputs, equation.params
+    (x, *initial), (out, *more) = equation.inputs, equation.outputs
     if more:
         raise no_rule("a pool over several arrays at once")
     axis = x.axis
-    lowering.wire(x, folded=True)
+    fold = lowering.fold_of(x)
     if len(set(map(tuple, equation.each("window_dimensions")))) > 1 or not out.axes:
-        refusal = needs_whole_signal("its window grows with the signal", "give the window a fixed length")
-        refusal.provisional = not out.axes
-        raise refusal
+        repair = "give the window a fixed length"
+        raise needs_whole_signal("its window grows with the signal", repair, provisional=not out.axes)
     keys = ("window_dimensions", "window_strides", "window_dilation", "base_dilation")
     settings = [_setting(equation, key) for key in keys]
     (size, stride, dilation, up), (before, after, padding) = (
         (s[axis] for s in settings),
         _padding(equation, axis),
     )
-    if x.fold > 1 and (size, stride, up, before, after) == (1, 1, 1, 0, 0):
+    if fold > 1 and (size, stride, up, before, after) == (1, 1, 1, 0, 0):
         return each_frame(lowering, equation)
-    fill = concrete.scalar(initial[0]) if initial else identity(equation.name, x.dtype)
+    fill = sampling.scalar(initial[0]) if initial else identity(equation.name, x.dtype)
     if up > 1:
         raise no_rule("a pool with a dilated base")
+    is_padded = any(max(pads[axis]) > 0 for pads in equation.each("padding"))
+    if initial and is_padded and not _absorbs_repeats(equation, fill):
+        raise Refusal(
+            "its initial value is not neutral, and JAX leaves open how often that enters a padded window",
+            "start from the neutral value, and combine the result with the other",
+        )
     wire, extra = lowering.stream(lowering.wire(x)), list(map(lowering.wire, initial))
     if fill is None:
         # A read can only fill in a constant, so an initial value that is an argument is padded on.
@@ -106,7 +136,6 @@ def pool(lowering: Lowering, equation: Equation) -> Sequence[Wire]:
         sizes = [size + before + pads[axis][1] for size, pads in zip(x.sizes(axis), equation.each("padding"))]
         wire = lowering.prefix(wire, before, frame) if before > 0 else lowering.shift(wire, -before)
         wire, before, after, fill = lowering.resize(wire, sizes, frame), 0, 0, np.zeros((), x.dtype)
-    geometry = (settings, padding, str(params.get("jaxpr")))
-    primitive, own = equation.eqns[0].primitive, {**params, "padding": padding}
-    op = Pool(size, stride, dilation, 1, before, after, primitive, own, geometry, Same(fill))
+    reduce = operation([eqn.replace(params={**eqn.params, "padding": padding}) for eqn in equation.eqns])
+    op = Pool(size, stride, dilation, 1, before, after, reduce, Contents(fill))
     return [lowering.signal(op, [wire, *extra], out.type(), out.sizes(axis))]

@@ -1,0 +1,132 @@
+"""Convolutions along time.
+
+On a chunk of a few frames a convolution library is slow, so one-dimensional ones become matrix products,
+which `vmap` turns into one product for all lanes.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jpulse import _tuning
+from jpulse._convert.graph.windows import Convolution, Convolution1D
+from jpulse._frames import padded, window
+
+Pads = tuple[int, int]
+
+
+def general(
+    op: Convolution, x: jax.Array, kernel: jax.Array, pads: Pads, dilation: int, dtype: Any
+) -> jax.Array:
+    """The convolution, with this padding and dilation along time."""
+    along_time = lambda key, value: [value if i == op.spatial else v for i, v in enumerate(op.params[key])]
+    params = {
+        **op.params,
+        "padding": along_time("padding", pads),
+        "rhs_dilation": along_time("rhs_dilation", dilation),
+    }
+    inputs, *taps = (kernel.shape[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+    is_plain = params["batch_group_count"] == max(params["lhs_dilation"]) == 1 and jnp.issubdtype(
+        x.dtype, jnp.floating
+    )
+    if inputs == 1 and is_plain and math.prod(taps) <= _tuning.MOST_TAPS:
+        return _of_one_input(x, kernel, params, _wide(x.dtype, dtype)).astype(dtype)
+    return lax.conv_general_dilated(x, kernel, **params)
+
+
+def _wide(*dtypes: Any) -> Any:
+    """The dtype of the sums."""
+    return max(np.dtype(np.float32), *dtypes, key=lambda dtype: (dtype.kind == "c", dtype.itemsize))
+
+
+def _of_one_input(x: jax.Array, kernel: jax.Array, params: dict[str, Any], wide: Any) -> jax.Array:
+    """A convolution with one input for each output: shifted products, or for one channel a matrix product."""
+    numbers, strides, dilations = (
+        params[key] for key in ("dimension_numbers", "window_strides", "rhs_dilation")
+    )
+    channels_last = lambda spec: (spec[0], *spec[2:], spec[1])
+    kernel = kernel.transpose(*numbers.rhs_spec[2:], *numbers.rhs_spec[1::-1])
+    pads = [(0, 0, 0), *((low, high, 0) for low, high in params["padding"]), (0, 0, 0)]
+    x = lax.pad(x.transpose(channels_last(numbers.lhs_spec)), np.zeros((), x.dtype), pads)
+    windows, outputs = [], kernel.shape[-1]
+    for tap in np.ndindex(kernel.shape[:-2]):
+        behind = np.subtract(kernel.shape[:-2], 1) - tap
+        starts, limits = np.multiply(tap, dilations), x.shape[1:-1] - behind * dilations
+        windows.append(x[:, *map(slice, starts, np.maximum(starts, limits), strides)])
+    taps = kernel.reshape(-1, outputs)
+    if x.shape[-1] == 1 < outputs:
+        options = {key: params[key] for key in ("precision", "preferred_element_type")}
+        y = jnp.dot(jnp.concatenate(windows, -1), taps, **options)
+    else:
+        spread = lambda window: jnp.repeat(window.astype(wide), outputs // x.shape[-1], -1)
+        terms = [spread(w) * lax.broadcast_to_rank(tap.astype(wide), x.ndim) for w, tap in zip(windows, taps)]
+        y = sum(terms[1:], terms[0])
+    return y.transpose(np.argsort(channels_last(numbers.out_spec)))
+
+
+def along_one_axis(
+    op: Convolution1D, x: jax.Array, kernel: jax.Array, pads: Pads, dilation: int, dtype: Any, is_wide: bool
+) -> jax.Array:
+    """The same for `[batch, time, channels]`. It is told whether the step `is_wide`."""
+    if op.up == 1:
+        return _products(op, x, kernel, dilation, dtype, is_wide)
+    # Output 0 of the full transposed convolution would need `size - 1` frames of padding.
+    skipped = op.size - 1 - pads[0]
+    frames = (x.shape[1] - 1) * op.up + 1 + sum(pads) - (op.size - 1)
+    x = padded(x, 1, len(kernel) - 1 - skipped // op.up, 0)
+    return window(_products(op, x, kernel, 1, dtype, is_wide), skipped % op.up, frames, 1)
+
+
+def _products(
+    op: Convolution1D, x: jax.Array, kernel: jax.Array, dilation: int, dtype: Any, is_wide: bool
+) -> jax.Array:
+    (batch, length, channels), (steps, inputs, up, outputs), stride = x.shape, kernel.shape, op.stride
+    frames = (length - (steps - 1) * dilation - 1) // stride + 1
+    wide = _wide(x.dtype, dtype)
+    einsum = lambda spec, a, b: jnp.einsum(spec, a, b, precision=op.precision, preferred_element_type=wide)
+    if (
+        is_wide
+        and frames >= _tuning.LEAST_FRAMES_FOR_XLA_CONVOLUTION
+        and inputs > 1
+        and steps > 1
+        and up == 1
+    ):
+        options = {
+            "feature_group_count": op.groups,
+            "precision": op.precision,
+            "preferred_element_type": dtype,
+        }
+        numbers = ("NTC", "TIO", "NTC")
+        return lax.conv_general_dilated(
+            x, kernel[:, :, 0], (stride,), "VALID", None, (dilation,), numbers, **options
+        )
+    if op.groups == 1 and dilation == 1 and stride > 1 and steps % stride == 0:
+        x, kernel = (
+            x.reshape(batch, -1, stride * channels),
+            kernel.reshape(-1, stride * channels, 1, outputs),
+        )
+        steps, stride = steps // stride, 1
+    tap = lambda y, i: lax.slice_in_dim(y, i * dilation, i * dilation + (frames - 1) * stride + 1, stride, 1)
+    if inputs == 1 and op.stride == stride and (op.groups > 1 or steps <= 8):
+        spread = lambda y: jnp.repeat(y, outputs // channels, 2)[:, :, None].astype(wide)
+        terms = [spread(tap(x, i)) * kernel[i].astype(wide)[None] for i in range(steps)]
+        y = sum(terms[1:], terms[0])
+        if op.groups > 1:  # XLA takes many seconds to tile a norm that it has fused with all the taps.
+            y = lax.optimization_barrier(y.astype(dtype))
+    elif op.groups > 1:
+        taps = jnp.stack([tap(x, i) for i in range(steps)], 2).reshape(batch, frames, steps, op.groups, -1)
+        y = einsum("btsgi,siugo->btugo", taps, kernel.reshape(steps, inputs, up, op.groups, -1))
+    elif stride == 1 and steps > 1 and 2 * up * outputs <= x.shape[2] and x.shape[1] < 1.25 * frames:
+        # With few outputs, shifting the products moves less than shifting the input.
+        products = einsum("bti,siuo->btsuo", x, kernel)
+        terms = [tap(products[:, :, i], i) for i in range(steps)]
+        y = sum(terms[1:], terms[0])
+    else:
+        # A CPU fuses a stack with what feeds it, but not a concatenation along the last axis.
+        taps = jnp.stack([tap(x, i) for i in range(steps)], 2).reshape(batch, frames, -1)
+        y = einsum("bti,io->bto", taps, kernel.reshape(-1, up * outputs))
+    return y.reshape(batch, frames * up, outputs).astype(dtype)

@@ -1,0 +1,1 @@
+"""From a function to its traces at concrete lengths. It imports no other stage."""
