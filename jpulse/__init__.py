@@ -3,7 +3,7 @@
 `jpulse.testing` and `jpulse.models` need extras, and are imported by name.
 """
 
-from jpulse import pointwise, tensor
+from jpulse import _serialization, pointwise, tensor  # noqa: F401 (the first registers types)
 from jpulse._convert.pulsify import pulsify
 from jpulse._lanes.lanes import Lanes
 from jpulse._ops.delay import Delay

@@ -120,6 +120,12 @@ def array_type(x: Any) -> str:
     return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
 
 
+def at_least_float32(*dtypes: DTypeLike) -> np.dtype:
+    """The dtype in which to sum values of these, whatever rules of promotion the caller has set."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jax.numpy.result_type(np.float32, *dtypes)
+
+
 def is_key(x: Any) -> bool:
     """Whether `x` is a typed PRNG key, which NumPy cannot hold."""
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -10,17 +10,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from jpulse._convert.pulsify import pulsify
 from jpulse._extras import needs_extra
 from jpulse._lanes.structure import shapes_of
 from jpulse._stream.arguments import Signature
-from jpulse._types import SHARED, Chunk, PerLane, Pulse
+from jpulse._types import SHARED, Chunk, Output, PerLane, Pulse
 
 with needs_extra("testing"):
     import chex
 
 __all__ = ["assert_streams"]
+
+_LONG_FRAMES, _MOST_BYTES = 40_001, 2**27
 
 Draw = Callable[[np.random.Generator, tuple[int, ...], np.dtype], np.ndarray]
 
@@ -37,6 +40,7 @@ def assert_streams(
     *args: Any,
     pulses: Sequence[int] = (1, 3),
     lengths: Sequence[int] | None = None,
+    long: int | None = None,
     gradients: bool = True,
     tolerance: float = 1e-4,
     draw: Draw = _draw,
@@ -49,6 +53,8 @@ def assert_streams(
     |---|---|
     | state | a step keeps the state's structure, shapes and dtypes |
     | values | the valid frames equal `fn`'s result, though NaN follows the end, and the rest are zero |
+    | widths | the same holds if steps of one pulse, of several and of none take turns |
+    | long | and on one long signal |
     | traces | all steps of a stream share one trace |
     | gradients | those of a scan of `step` equal `fn`'s, for every inexact argument |
     | lanes | a stream is unharmed by joining late, by pauses, and by NaN beside it or before it |
@@ -59,6 +65,8 @@ def assert_streams(
         pulses: values are checked with each `Pulse` this many times longer, and the rest at the first.
         lengths: of the first streamed argument. By default the shortest, a ragged one and a whole number of
             pulses.
+        long: the frames of the long signal, or 0 for none. By default about 40,000, or fewer if an array in
+            `fn` would then take over 128 MiB.
         gradients: False for a function that has none.
         tolerance: the greatest error, as a share of the greatest expected magnitude or of 1 if that is more.
         draw: `draw(rng, shape, dtype)` gives a signal. By default normal noise, or 0 and 1 for integers.
@@ -81,6 +89,9 @@ def assert_streams(
             for length in lengths or (least, ragged, ragged + -ragged % frames + frames):
                 subject.check_values(length)
             if times == pulses[0]:
+                subject.check_widths("widths", ragged + 9 * frames, 5)
+                if (longest := subject.affordable() if long is None else long) > ragged:
+                    subject.check_widths("long", longest, -(-longest // (8 * frames)))
                 if gradients:
                     subject.check_gradients(ragged)
                 subject.check_lanes(ragged)
@@ -128,26 +139,39 @@ class _Subject:
         self.traces += 1
         return self._step(state, arrays, length)
 
-    def _step(self, state: Any, arrays: Sequence[Any], length: Any) -> tuple[Any, list[Chunk]]:
-        state, out = self.stream.step(state, *self.signature.join(arrays), length=length)
+    def _step(self, state: Any, arrays: Sequence[Any], length: Any, **pulses: int) -> tuple[Any, list[Chunk]]:
+        state, out = self.stream.step(state, *self.signature.join(arrays), length=length, **pulses)
         return state, _chunks(out)
 
     def _map_signals(self, change: Callable[[Any, Pulse], Any], arrays: Sequence[Any]) -> list[Any]:
         return [change(x, slot.pulse) if slot.pulse else x for x, slot in zip(arrays, self.signature.slots)]
 
-    def signals(self, length: int) -> list[Any]:
-        def drawn(_: Any, pulse: Pulse) -> np.ndarray:
-            frames = -(-length * pulse.frames // self.signature.frames)
-            shape = tuple(frames if axis == pulse.axis else size for axis, size in enumerate(pulse.shape))
-            return np.asarray(self.draw(shape, pulse.dtype)).astype(pulse.dtype)
+    def _type(self, pulse: Pulse, length: int) -> jax.ShapeDtypeStruct:
+        frames = -(-length * pulse.frames // self.signature.frames)
+        shape = tuple(frames if axis == pulse.axis else size for axis, size in enumerate(pulse.shape))
+        return jax.ShapeDtypeStruct(shape, pulse.dtype)
 
+    def signals(self, length: int) -> list[Any]:
+        drawn = lambda _, x: np.asarray(self.draw(self._type(x, length).shape, x.dtype)).astype(x.dtype)
         return self._map_signals(drawn, self.examples)
 
-    def turn(self, arrays: Sequence[Any], length: int, step: int) -> tuple[list[Any], np.int32]:
-        """One step's arguments and `length`."""
-        cut = lambda x, pulse: _resized(x, pulse.axis, step * pulse.frames, pulse.frames, _poison(x))
+    def turn(
+        self, arrays: Sequence[Any], length: int, step: int, width: int = 1
+    ) -> tuple[list[Any], np.int32]:
+        """The arguments and `length` of a step of `width` pulses, after so many have been taken."""
+        cut = lambda x, pulse: _resized(x, pulse.axis, step * pulse.frames, width * pulse.frames, _poison(x))
         frames = self.signature.frames
-        return self._map_signals(cut, arrays), np.int32(np.clip(length - step * frames, 0, frames))
+        return self._map_signals(cut, arrays), np.int32(np.clip(length - step * frames, 0, width * frames))
+
+    def affordable(self) -> int:
+        """The frames of the long signal."""
+        length = max(_LONG_FRAMES, 64 * self.signature.frames + 1)
+        while length > self.stream.min_length + 1:
+            arrays = [self._type(x.pulse, length) if x.pulse else x.type for x in self.signature.slots]
+            if _largest_array(jax.make_jaxpr(self.whole(length))(arrays)) <= _MOST_BYTES:
+                break
+            length = length * 2 // 3
+        return length if length >= self.stream.min_length else 0
 
     def whole(self, length: int) -> Callable[[Sequence[Any]], list[jax.Array]]:
         """`fn` on signals of a length, zero-padded to the next that it accepts."""
@@ -213,13 +237,31 @@ class _Subject:
         with _check("traces", "the state's type changes between steps, as a weak type does"):
             chex.assert_equal(self.traces, 1)
 
+    def check_widths(self, name: str, length: int, width: int) -> None:
+        arrays, state, turns, taken = self.signals(length), self.stream.init(), [], 0
+        expected = jax.jit(self.whole(length))(arrays)
+        with _check(name, f"wrong at a length of {length}, in steps of up to {width} pulses"):
+            for count in itertools.cycle((None, width, 0, width // 2)):
+                if count is None:
+                    state, chunks = self.step(state, *self.turn(arrays, length, taken))
+                else:
+                    state, wide = self._step(state, *self.turn(arrays, length, taken, width), pulses=count)
+                    chunks = [_first_pulses(y, out, count) for y, out in zip(wide, self.outputs)]
+                turns.append(chunks)
+                if (taken := taken + (1 if count is None else count)) >= self.steps(length, expected):
+                    break
+            self.assert_chunks_give(turns, expected)
+            assert self.stream.done(state), "It is not done after its last frame."
+
     def check_gradients(self, length: int) -> None:
         arrays, whole = self.signals(length), self.whole(length)
         moving = [i for i, x in enumerate(arrays) if jnp.issubdtype(jnp.result_type(x), jnp.inexact)]
         expected = jax.eval_shape(whole, arrays)
         steps, rng = self.steps(length, expected), np.random.default_rng(0)
         directions = {
-            i: _draw(rng, y.shape, y.dtype) for i, y in enumerate(expected) if y.dtype.kind not in "biu"
+            i: _draw(rng, y.shape, y.dtype).astype(y.dtype)
+            for i, y in enumerate(expected)
+            if y.dtype.kind not in "biu"
         }
         if not moving or not directions:
             return
@@ -239,7 +281,9 @@ class _Subject:
         def gradient(function: Any) -> Any:
             def loss(values: dict[int, Any]) -> jax.Array:
                 results = function([values.get(i, x) for i, x in enumerate(arrays)])
-                return jnp.stack([jnp.vdot(d, results[i]).real for i, d in directions.items()]).sum()
+                return jnp.stack(
+                    [jnp.float32(jnp.vdot(d, results[i]).real) for i, d in directions.items()]
+                ).sum()
 
             return jax.jit(jax.grad(loss))({i: jnp.asarray(arrays[i]) for i in moving})
 
@@ -276,6 +320,19 @@ class _Subject:
             "lanes", "a stream is disturbed by joining late, by pauses, or by its lane's last stream"
         ):
             self.assert_chunks_give(turns[1], expected[1])
+
+
+def _first_pulses(chunk: Chunk, out: Output, count: int) -> Chunk:
+    (data, valid), frames = jax.device_get(chunk), count * out.pulse
+    assert not valid[frames:].any(), "A frame past `pulses` is valid."
+    return Chunk(_resized(data, out.axis, 0, frames, 0), valid[:frames])
+
+
+def _largest_array(jaxpr: Any) -> int:
+    """In bytes."""
+    avals = [var.aval for eqn in jaxpr.eqns for var in eqn.outvars if hasattr(var.aval, "dtype")]
+    bodies = [body for eqn in jaxpr.eqns for body in jaxprs_in_params(eqn.params)]
+    return max([*(x.size * x.dtype.itemsize for x in avals), *map(_largest_array, bodies)], default=0)
 
 
 def _chunks(out: Any) -> list[Chunk]:

@@ -1,6 +1,7 @@
 """What importing jpulse needs and does, and which way its imports run."""
 
 import ast
+import graphlib
 import pathlib
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import jpulse
 
 PACKAGE = pathlib.Path(jpulse.__file__).parent
 EXTRAS = "absl chex huggingface_hub matplotlib safetensors soundfile soxr tokenizers tqdm".split()
-LAYERS = ["pallas", "_ops", "_lanes", "_signal", "_convert", "_pool", "models", "_cli"]
+LAYERS = ["pallas", "_ops", "_lanes", "_signal", "_stream", "_convert", "_pool", "models", "_cli"]
+STAGES = {"graph": [], "trace": [], "rules": ["graph", "trace"], "passes": ["graph"], "emit": ["graph"]}
 
 
 def without_extras(code):
@@ -53,3 +55,24 @@ def test_imports_run_one_way(layer):
     banned = above if layer == "pallas" else (*above, "jax.experimental.pallas", "jax.experimental.mosaic")
     found = [(path.name, name) for path in (PACKAGE / layer).rglob("*.py") for name in imports(path)]
     assert found and [(file, name) for file, name in found if name.startswith(banned)] == []
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_of_the_compiler_imports_only_those_below_it(stage):
+    allowed = tuple(f"jpulse._convert.{name}." for name in (stage, *STAGES[stage], "refusal", "jaxprs"))
+    found = {name for path in (PACKAGE / "_convert" / stage).glob("*.py") for name in imports(path)}
+    assert (
+        found
+        and {name for name in found if name.startswith("jpulse._convert") and not name.startswith(allowed)}
+        == set()
+    )
+
+
+def test_no_import_runs_in_a_circle_not_even_for_types_or_inside_a_function():
+    dotted = lambda path: ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+    paths = {dotted(path): path for path in PACKAGE.rglob("*.py")}
+    module = lambda name: name if name in paths else name.rpartition(".")[0]
+    needs = {name: set(map(module, imports(path))) & paths.keys() for name, path in paths.items()}
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(paths)

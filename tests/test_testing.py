@@ -42,6 +42,10 @@ def never_pausing(step):
     return lambda state, x, seats, length: step(state, x, seats=jnp.array([2, 1, 0]), length=length)
 
 
+def ignoring_pulses(step):
+    return lambda state, x, length, pulses=None: step(state, x, length=length)
+
+
 def scaling_reset(reset):
     return lambda state, ids: jax.tree.map(lambda x: x.at[ids].multiply(0), state)
 
@@ -50,6 +54,8 @@ FAULTS = {
     "forgets between chunks": ("values", {"step": lambda total, chunk: (total, jnp.cumsum(chunk))}),
     "right at one pulse only": ("values", {"step": lambda t, x: (t + x[:2].sum(), running_sum(t, x)[1])}),
     "ignores the end": ("values", {"change": lambda s: Tampered(s, step=lambda *a, length: s.step(*a))}),
+    "takes all of a wide chunk": ("widths", {"change": lambda s: Tampered(s, step=ignoring_pulses(s.step))}),
+    "wrong after a while": ("long", {"step": lambda t, x: running_sum(jnp.clip(t, -25, 25), x)}),
     "state changes shape": ("state", {"step": lambda t, x: (running_sum(t, x)[1][-1:], t + jnp.cumsum(x))}),
     "state loses its weak type": ("traces", {"init": lambda: jnp.asarray(0.0)}),
     "state is cut off": ("gradients", {"step": lambda t, x: running_sum(jax.lax.stop_gradient(t), x)}),

@@ -16,7 +16,7 @@ from jpulse._convert.trace.tracer import Trace, Tracer
 
 _LONG = 4096  # One trace has at least this many frames, and 64 pulses.
 FARTHEST = 2**24  # The ladder of lengths ends here, if NumPy-built constants allow.
-_SPECIAL = 16  # Signals of up to this many frames may be a special case in any function.
+_SPECIAL = 16  # On signals of up to this many frames, any function may take another route.
 _MOST_SIGNAL_BYTES, _MOST_SQUARE_ENTRIES, _MOST_CONSTANT_BYTES = 5 * 2**24, 5 * 2**24, 2**30
 # With two time axes the function itself soon cannot run, so the ladder takes longer strides and then ends.
 _MANY_PAIRS, _MOST_PAIRS = 2**27, 2**41
@@ -57,9 +57,9 @@ class Search:
         base, grid = self._first_trace()
         start, frames = base.length, self._frames
         long = self._required(_on_grid(max(_LONG, 64 * frames, 2 * start), start, grid) + grid)
-        self.evidence, self._growth = (
-            Evidence(self.tracer, base, long, grid, self._shortest),
-            growth(base, long),
+        self.evidence = Evidence(self.tracer, base, long, grid, self._shortest)
+        self._growth = (
+            growth(base, long) if base.structure == long.structure else self._growth_near(base, grid)
         )
         if base.structure != long.structure:
             _check_for_loop(base, long)
@@ -72,8 +72,10 @@ class Search:
             self.evidence.confirm(self.domain.graph, ladder)
             self._raise_min_length(short)
         # Signals shorter than a window or a pad are often special. If longer ones are, that is a branch.
-        if self.min_length > 2 * self.domain.widest() + _SPECIAL and self.tracer(self.min_length - 1):
-            raise branches()
+        if (excess := self.min_length - 2 * self.domain.widest() + 1) > 0:
+            below = self.tracer(self.min_length - 1)
+            if below and (excess > _SPECIAL or below.structure == long.structure):
+                raise branches()
         return self
 
     def next_shortest(self) -> int | None:
@@ -126,6 +128,14 @@ class Search:
             if is_unrelated or self.tracer.wasted > _MOST_WASTED_EQUATIONS:
                 raise NoLength(errors[0], False)
         raise NoLength(errors[0], self._shortest < 2**16)
+
+    def _growth_near(self, base: Trace, grid: int) -> Growth:
+        """From the nearest trace of the same structure. Guessing none would allow traces that fill the memory."""
+        nearby = filter(None, (self.tracer(base.length + n * grid) for n in (*range(1, 9), 64)))
+        if other := next((trace for trace in nearby if trace.structure == base.structure), None):
+            return growth(base, other)
+        check_same_arithmetic(base, self.evidence.long)
+        raise branches(provisional=True)
 
     def _required(self, length: int) -> Trace:
         if trace := self.tracer(length):

@@ -160,8 +160,9 @@ def _with_dtype(value: Any, dtype: Any, caller: str) -> np.ndarray:
         )
     if not (is_array or is_pcm or isinstance(value, Buffer)) and x.dtype.kind in "biufc":
         weak = x.dtype.type().item()
-        if jax.numpy.result_type(weak, dtype) == dtype:
-            return np.asarray(value, dtype)
+        with jax.numpy_dtype_promotion("standard"):
+            if jax.numpy.result_type(weak, dtype) == dtype:
+                return np.asarray(value, dtype)
     advice = "Convert it with astype."
     if is_pcm and jax.numpy.issubdtype(dtype, np.floating):
         peak = 2 ** (8 * x.dtype.itemsize - 1)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jpulse import _marks, _tuning
+from jpulse._types import at_least_float32
 
 
 def relative_positions(left: int, right: int = 0, block: int = 1) -> np.ndarray:
@@ -150,7 +151,7 @@ def attend_in_tiles(
     """
     (*batch, time, heads, _), (tiles, tile) = q.shape, queries.shape
     kv_heads, dtype = k.shape[-2], jnp.result_type(q, k, v)
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = at_least_float32(dtype)
 
     def tiled(x: jax.Array, frames: jax.Array) -> jax.Array:
         return jnp.take(x, frames, axis=-3, mode="clip")

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jpulse import _clock, _marks
+from jpulse._types import at_least_float32
 
 
 def rotary(x: ArrayLike, *, base: float = 10000.0, interleaved: bool = False) -> jax.Array:
@@ -59,7 +60,7 @@ def rotate(x: jax.Array, start: jax.Array, *, base: float, interleaved: bool) ->
     Indices count modulo 2**64, so a start below zero may be given in two's complement.
     """
     time, _, dim = x.shape[-3:]
-    wide = jnp.promote_types(x.dtype, jnp.float32)
+    wide = at_least_float32(x.dtype)
     low = start[0] + jnp.arange(time, dtype=jnp.uint32)[:, None, None]
     high = start[1] + (low < start[0]).astype(jnp.uint32)
     angles = _angles(low, high, base ** -(np.arange(0, dim, 2).reshape(1, 1, -1) / dim), wide)

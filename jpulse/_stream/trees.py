@@ -30,6 +30,9 @@ class Nested:
         """The one of them whose state `x` is, if any."""
         return next((stream for stream in self._streams if is_state(x) and stream.owns(x)), None)
 
+    def holds(self, x: Any) -> bool:
+        return self.owner(x) is not None
+
 
 def under(prefix: str, named: Named) -> Named:
     """The entries at a path or below it, with their paths from there on."""
@@ -62,14 +65,14 @@ def from_named(prefix: str, named: Named, like: Any, nested: Nested) -> Any:
         else from_raw_bits(named[name], part)
         for name, part in _parts(prefix, like, nested)
     ]
-    return jax.tree.unflatten(jax.tree.structure(like, is_leaf=nested.owner), parts)
+    return jax.tree.unflatten(jax.tree.structure(like, is_leaf=nested.holds), parts)
 
 
 def from_format_1(prefix: str, old: Named, like: Any, nested: Nested) -> Named:
     """A pickle has paths of its own. Pickling a numbered copy of the state shows which is which."""
     parts = _parts(prefix, like, nested)
     numbered = jax.tree.unflatten(
-        jax.tree.structure(like, is_leaf=nested.owner), map(np.array, range(len(parts)))
+        jax.tree.structure(like, is_leaf=nested.holds), map(np.array, range(len(parts)))
     )
     named: Named = {}
     for path, number in pickles.arrays_in(pickles.read(pickle.dumps(numbered))).items():
@@ -91,7 +94,7 @@ def _migrated(stream: Any, old: Named) -> Named:
 
 
 def _parts(prefix: str, tree: Any, nested: Nested) -> list[tuple[str, Any]]:
-    return [(_name(prefix, path), x) for path, x in jax.tree.leaves_with_path(tree, is_leaf=nested.owner)]
+    return [(_name(prefix, path), x) for path, x in jax.tree.leaves_with_path(tree, is_leaf=nested.holds)]
 
 
 def _name(prefix: str, path: Any) -> str:

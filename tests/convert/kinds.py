@@ -26,6 +26,10 @@ class Kind(NamedTuple):
         return jpulse.Pulse(shape, axis=self.axis, multiple=self.multiple)
 
 
+def real(x):
+    return jnp.asarray(x).astype("f")
+
+
 def pool(x, size, stride, padding, init=0.0, op=lax.add, **options):
     return lax.reduce_window(x, init, op, (size, 1), (stride, 1), padding, **options)
 
@@ -117,7 +121,7 @@ def multi_head(x):
 
 def alibi(x):
     (i, j), q = grid(x), heads(x)
-    logits = jnp.einsum("qhd,khd->hqk", q, q) - jnp.array([0.5, 0.1])[:, None, None] * (i - j)[None]
+    logits = jnp.einsum("qhd,khd->hqk", q, q) - jnp.array([0.5, 0.1])[:, None, None] * real(i - j)[None]
     return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(jnp.where(band(x, 4)[None], logits, -jnp.inf)), q)
 
 
@@ -293,10 +297,14 @@ KINDS = {
     "solve": Kind(lambda x: jnp.linalg.solve(x @ x.mT + jnp.eye(2)[None], x), 2, (2, 3)),
     "matrices": Kind(lambda x: jnp.linalg.cholesky(x @ x.mT + jnp.eye(2)[None]), 2, (2, 3)),
     # Positions
-    "sinusoids": Kind(lambda x: conv(x, 3, "SAME") + jnp.sin(jnp.arange(len(x))[:, None] * weights(1, 3))),
+    "sinusoids": Kind(
+        lambda x: conv(x, 3, "SAME") + jnp.sin(real(jnp.arange(len(x)))[:, None] * weights(1, 3))
+    ),
     "numpy seconds": Kind(lambda x: x * jnp.cos((np.arange(len(x)) / 50).astype("f"))[:, None]),
     "periodic": Kind(
-        lambda x: x * (jnp.arange(len(x)) % 3)[:, None] * np.resize([1, -1, 2, 5, 0], len(x))[:, None]
+        lambda x: (
+            x * real(jnp.arange(len(x)) % 3)[:, None] * real(np.resize([1, -1, 2, 5, 0], len(x)))[:, None]
+        )
     ),
     "fade in": Kind(lambda x: x * jnp.minimum(jnp.arange(len(x)) / 9000, 1)[:, None]),
     "masked ends": Kind(lambda x: jnp.where((jnp.arange(len(x)) < len(x) - 2)[:, None], x, 0)),
@@ -337,7 +345,7 @@ KINDS = {
         holds="windowed product",
     ),
     "attention without softmax": Kind(
-        lambda x: (jax.nn.relu(scores(x)) * band(x, 2, 1)) @ x, 3, delay=1, holds="windowed product"
+        lambda x: (jax.nn.relu(scores(x)) * real(band(x, 2, 1))) @ x, 3, delay=1, holds="windowed product"
     ),
     "cross attention": Kind(cross, 2, holds="windowed product"),
     "banded matrix": Kind(

@@ -1,5 +1,7 @@
 """Helpers that hold a stream to the whole-signal function."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,20 +53,28 @@ def whole(fn, pulse, x):
     raise AssertionError(f"the function accepts no length from {length} on")
 
 
-def streamed(stream, pulse, x, state=None):
-    """Feeds `x` with NaN past its end, and joins the valid frames."""
-    state, out, parts = state or stream.init(), stream.outputs, []
-    x = np.moveaxis(x, pulse.axis, 0)
-    for start in range(0, len(x) + out.delay * pulse.frames + 999, pulse.frames):
-        piece = x[start : start + pulse.frames]
-        chunk = np.full((pulse.frames, *x.shape[1:]), np.nan if x.dtype.kind in "fc" else 99, x.dtype)
+def streamed(stream, pulse, x, state=None, turns=(None,), from_start=True):
+    """Feeds `x` with NaN past its end, and joins the valid frames.
+
+    Steps take each of `turns` pulses in turn, from one wide chunk. None is a single step.
+    """
+    state, out, parts, start = state or stream.init(), stream.outputs, [], 0
+    x, width = np.moveaxis(x, pulse.axis, 0), max(count or 1 for count in turns)
+    for count in itertools.islice(itertools.cycle(turns), len(x) + out.delay + 999):
+        pulses, chunk_pulses = (1, 1) if count is None else (count, width)
+        piece, start = x[start : start + pulses * pulse.frames], start + pulses * pulse.frames
+        shape = (chunk_pulses * pulse.frames, *x.shape[1:])
+        chunk = np.full(shape, np.nan if x.dtype.kind in "fc" else 99, x.dtype)
         chunk[: len(piece)] = piece
-        state, (data, valid) = stream.step(state, np.moveaxis(chunk, 0, pulse.axis), length=len(piece))
-        parts.append((np.moveaxis(np.asarray(data), out.axis, 0), np.asarray(valid)))
+        chunk = np.moveaxis(chunk, 0, pulse.axis)
+        state, (data, valid) = stream.step(state, chunk, length=len(piece), pulses=count)
+        data, valid = np.moveaxis(np.asarray(data), out.axis, 0), np.asarray(valid)
+        assert not data[~valid].any() and not valid[pulses * out.pulse :].any()
+        parts.append((data[: pulses * out.pulse], valid[: pulses * out.pulse]))
         if stream.done(state):
             data, valid = map(np.concatenate, zip(*parts))
-            assert not data[~valid].any()
-            np.testing.assert_array_equal(np.flatnonzero(valid), out.delay + np.arange(valid.sum()))
+            if from_start:
+                np.testing.assert_array_equal(np.flatnonzero(valid), out.delay + np.arange(valid.sum()))
             return np.moveaxis(data[valid], 0, out.axis)
     raise AssertionError("the stream never drains")
 

@@ -113,6 +113,6 @@ def test_an_ended_stream_ignores_input(stream):
 
 def test_a_float64_stream_keeps_its_precision():
     with jax.enable_x64():
-        fn = lambda x: jnp.cumsum(x[1:], 0) / jnp.arange(1, len(x))[:, None]
+        fn = lambda x: jnp.cumsum(x[1:], 0) / jnp.arange(1, len(x)).astype(x.dtype)[:, None]
         x = np.random.default_rng(0).normal(size=(9, 3))
         np.testing.assert_allclose(jpulse.pulsify(fn, Pulse((2, 3), np.float64)).run(x), fn(x), rtol=1e-13)

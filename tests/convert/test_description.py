@@ -32,7 +32,7 @@ def test_rows_and_totals():
 def test_the_receptive_field_covers_what_an_output_depends_on():
     x = np.random.default_rng(0).normal(size=(64, 3)).astype("f")
     changed = [(model(x + (np.arange(64) == t)[:, None])[16] != model(x)[16]).any() for t in range(16, 48)]
-    assert jpulse.pulsify(model, Pulse((2, 3))).describe().receptive_field == sum(changed)
+    assert jpulse.pulsify(model, Pulse((2, 3))).describe().receptive_field == np.sum(changed)
     assert jpulse.pulsify(gru, Pulse((2, 3))).describe().receptive_field is None
 
 

@@ -34,7 +34,8 @@ def layers(x):
 def streams():
     def positions(x):
         t = jnp.arange(len(x))
-        return x + jnp.stack([t % 7, (t + 1) / 2, t >= 5, np.resize([1, 2, 3, 4, 5], len(x))], 1)
+        columns = t % 7, (t + 1) / 2, t >= 5, np.resize([1, 2, 3, 4, 5], len(x))
+        return x + jnp.stack([column.astype("f") for column in columns], 1)
 
     return jpulse.pulsify(layers, PULSE), jpulse.pulsify(positions, PULSE)
 

@@ -94,7 +94,7 @@ def recur(x, how):
     cell = lambda h, x: (jnp.tanh(h @ weights(2, 2) / 2 + x),) * 2
     return {
         "scan": lambda: lax.scan(cell, jnp.full(2, 0.3), x)[1],
-        "cumsum": lambda: jnp.cumsum(x, 0) / jnp.arange(1, len(x) + 1)[:, None],
+        "cumsum": lambda: jnp.cumsum(x, 0) / jnp.arange(1.0, len(x) + 1)[:, None],
         "cummax": lambda: lax.cummax(x, 0),
         "linear": lambda: jpulse.linear_recurrence(jax.nn.sigmoid(x) / 2, x, initial=1.0),
     }[how]()
@@ -102,7 +102,11 @@ def recur(x, how):
 
 @layer(st.booleans())
 def positions(x, rotary):
-    return jpulse.rotary(x[:, None])[:, 0] if rotary else x + jnp.sin(jnp.arange(len(x)) * 0.3)[:, None]
+    return (
+        jpulse.rotary(x[:, None])[:, 0]
+        if rotary
+        else x + jnp.sin(jnp.arange(len(x), dtype="f") * 0.3)[:, None]
+    )
 
 
 @layer(
@@ -120,7 +124,9 @@ def attend(x, left, right, block, how):
     i, j = (index // block for index in kinds.grid(x))
     seen, scores = (i - j <= left) & (j - i <= right), kinds.scores(x)
     return (
-        jax.nn.softmax(jnp.where(seen, scores, -jnp.inf)) if how == "mask" else jnp.tanh(scores) * seen / 4
+        jax.nn.softmax(jnp.where(seen, scores, -jnp.inf))
+        if how == "mask"
+        else jnp.tanh(scores) * seen.astype("f") / 4
     ) @ x
 
 
@@ -178,8 +184,9 @@ def least_pulse(graph, rate=Fraction(1)):
     st.sampled_from([1, 1, 2, 3, 5]),
     st.sampled_from(["least", "pulse", "delay", "exact", "any"]),
     st.integers(0, 60),
+    st.lists(st.none() | st.integers(0, 9), max_size=3).map(lambda turns: [*turns, 4]),
 )
-def test_random_graph_equals_the_whole_signal(graph, times, length_kind, extra):
+def test_random_graph_equals_the_whole_signal(graph, times, length_kind, extra, turns):
     fn, pulse = functools.partial(apply, graph), jpulse.Pulse((times * least_pulse(graph), 2))
     stream = jpulse.pulsify(fn, pulse)
     out = stream.outputs
@@ -192,4 +199,5 @@ def test_random_graph_equals_the_whole_signal(graph, times, length_kind, extra):
     }[length_kind]
     x = signal(pulse, max(length, stream.min_length))
     want = whole(fn, pulse, x)
-    np.testing.assert_allclose(streamed(stream, pulse, x), want, rtol=1e-3, atol=1e-3, strict=True)
+    for got in (streamed(stream, pulse, x), streamed(stream, pulse, x, turns=turns)):
+        np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-3, strict=True)

@@ -1,5 +1,6 @@
-"""Whatever the program, its stream is equal, refused or stopped. JPULSE_PROGRAMS=first:stop asks for others."""
+"""Any program's stream is equal, refused or stopped. JPULSE_PROGRAMS=first:stop chooses the seeds."""
 
+import functools
 import os
 
 import jax
@@ -11,6 +12,8 @@ from convert.programs import LATE, Draw
 import jpulse
 
 SEEDS = range(*map(int, os.environ.get("JPULSE_PROGRAMS", "0:60").split(":")))
+# XLA would otherwise drop a cast to 16 bits in one program, and keep it in another.
+jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
 def in_steps(stream, pulse, length, frames, counts=None):
@@ -64,22 +67,24 @@ def outcome(seed):
     except jpulse.NotStreamable:
         return "refused"
 
-    x, whole = rng.normal(size=(length, 2)).astype("f"), jax.jit(program)
+    x, whole = rng.normal(size=(length, 2)).astype("f"), jit(program)
     try:
         frames = len(whole.eval_shape(x))
     except (TypeError, ValueError, IndexError):
         return "no result"
     streamed = in_steps(stream, pulse, length, frames, [3, 0, 5, 1] if mode == "mixed" else None)
-    data, valid, done, failed = map(np.asarray, jax.jit(streamed)(x))
+    data, valid, done, failed = map(np.asarray, jit(streamed)(x))
     assert done and not data[~valid].any()
     np.testing.assert_array_equal(valid.nonzero()[0], stream.outputs.delay + np.arange(valid.sum()))
-    assert valid.sum() <= frames if failed else valid.sum() == frames
+    if length < stream.min_length:  # Until the end came, it was right for any signal that is long enough.
+        x = np.concatenate([x, rng.normal(size=(stream.min_length - length, 2)).astype("f")])
+    assert failed or (valid.sum() == frames and length >= stream.min_length)
     assert_close(data[valid], whole, x)
     if failed or not mode.startswith("gradient"):
         return "stopped" if failed else "equal"
 
     direction = rng.normal(size=(frames, 2)).astype("f")
-    gradient = lambda function: jax.jit(jax.grad(lambda x: jnp.vdot(function(x), direction)))
+    gradient = lambda function: jit(jax.grad(lambda x: jnp.vdot(function(x), direction)))
     try:
         (expected := gradient(program))(x)
     except (ValueError, NotImplementedError):

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from convert.kinds import band, gru, heads, scores
+from convert.kinds import band, gru, heads, real, scores
 from convert.streams import assert_exact, conv, pad, signal, weights
 from jax.sharding import PartitionSpec as P
 
@@ -20,7 +20,9 @@ def state_bytes(stream):
 
 def mixed(params, x):
     x = jax.nn.relu(gru(conv(pad(x @ params, 2, 1, "edge"), 3, "VALID")))
-    return jpulse.attention(x[:, None], x[:, None], x[:, None], left=4)[:, 0] * jnp.arange(len(x))[:, None]
+    return (
+        jpulse.attention(x[:, None], x[:, None], x[:, None], left=4)[:, 0] * real(jnp.arange(len(x)))[:, None]
+    )
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,7 @@ def test_strict_promotion_rules_do_not_trip_a_step():
     [
         (lambda x: jax.nn.softmax(jnp.where(band(x, 70), scores(x), -jnp.inf)) @ x, 1),
         (lambda x: jax.nn.dot_product_attention(*[x[:, None]] * 3, local_window_size=(249, 0)), 1),
-        (lambda x: (scores(x) * band(x, 70)) @ x, 2),
+        (lambda x: (scores(x) * real(band(x, 70))) @ x, 2),
         (lambda x: x + pad(x, 1000, 0)[:-1000], 1),
         (lambda x: jpulse.gather(weights(64, 64), x.argmax(1)), 1),
     ],

@@ -72,7 +72,7 @@ def test_arguments_shared_per_seat_and_static_trace_once():
 
     def step(total, layer, x, *, length):
         traces.append(layer["act"])
-        return total, layer["act"](x * layer["gain"] + layer["bias"]).sum() + length
+        return total, layer["act"](x * layer["gain"] + layer["bias"]).sum() + jnp.float32(length)
 
     axes = ({"act": None, "gain": None, "bias": 0}, 1)
     lanes, x = jpulse.Lanes(lambda: 0.0, step, 4, in_axes=axes), np.array([[1, -2], [3, -4]], "f")
@@ -142,7 +142,10 @@ def test_a_state_that_does_not_fit_shows_both_structures():
     with pytest.raises(ValueError, match="not a state of these lanes"):
         lanes.step(init(), chunks(2))
     widening = jpulse.Lanes(lambda: jnp.zeros((), int), add, 2)
-    with pytest.raises(ValueError, match=r"(?s)expected: int32\[\].*given: +float32\[\]"):
+    with (
+        pytest.raises(ValueError, match=r"(?s)expected: int32\[\].*given: +float32\[\]"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         widening.step(widening.init(), jnp.ones(2))
 
 

@@ -64,7 +64,7 @@ def test_eager_and_with_jit_disabled(implementation):
 def test_gradient_of_a_scan_under_vmap(implementation):
     def gradients(f):
         def loss(ring, head, x, gain):
-            body = lambda ring, i: f(ring, (head + i) % SLOTS, x * i, gain)
+            body = lambda ring, i: f(ring, (head + i) % SLOTS, x * i.astype(x.dtype), gain)
             return (jax.lax.scan(body, ring, jnp.arange(3))[1] ** 2).mean()
 
         total = lambda *args: jax.vmap(loss, (0, 0, 0, None))(*args).sum()
@@ -73,6 +73,7 @@ def test_gradient_of_a_scan_under_vmap(implementation):
     assert_same(gradients(op(implementation)), gradients(reference))
 
 
+@jax.numpy_dtype_promotion("standard")
 def test_integer_ring_under_jvp():
     ring, head, x, gain = operands()
     ring, x = (ring * 9).astype(jnp.int32), (x * 9).astype(jnp.int32)
@@ -98,7 +99,7 @@ def test_a_table_is_shared_without_a_copy():
 
     lookup = Kernel("lookup", twin, twin, lambda *_: "no kernel", lambda *_: None, writes=False)
     table, indices = jnp.arange(10.0) * 2, jnp.array([[3, 1], [4, 9]])
-    assert_same(jax.vmap(jax.vmap(lambda i: lookup(table, (i,))[1]))(indices), 2.0 * indices)
+    assert_same(jax.vmap(jax.vmap(lambda i: lookup(table, (i,))[1]))(indices), 2.0 * np.asarray(indices))
 
 
 def test_the_default_falls_back_and_a_named_choice_fails_aloud():

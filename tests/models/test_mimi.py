@@ -34,7 +34,7 @@ def test_equals_transformers(params, samples):
     assert_close(mimi.latents(params, speech(samples)).ravel()[::LATENT_STEP], latents)
     assert_close(mimi.decode(params, codes)[::AUDIO_STEP], audio)
     # A code may flip at a near-tie, and take the later codes of its frame along.
-    assert np.mean(mimi.encode(params, speech(samples), codes.shape[1]) == codes) > 0.9
+    assert np.mean(mimi.encode(params, speech(samples), codes.shape[1]) == np.int32(codes)) > 0.9
 
 
 def test_a_stream_equals_the_whole_signal(params):

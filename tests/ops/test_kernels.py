@@ -279,6 +279,7 @@ def test_the_default_is_the_kernel_for_many_lanes_and_xla_for_one(lanes):
         (np.ones((1, 8), F32), np.ones((65, 8), F32), "up to 64 rows"),
     ],
 )
+@jax.numpy_dtype_promotion("standard")
 def test_a_named_kernel_fails_aloud_and_the_default_falls_back(slot, a, reason):
     def lower(implementation):
         op = jpulse.RingGemm(4, implementation=implementation)

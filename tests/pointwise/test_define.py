@@ -19,6 +19,7 @@ def test_parameters_follow_what_is_saved():
     assert jax.grad(grow, 1)(5.0, 0.0) == 5
 
 
+@jax.numpy_dtype_promotion("standard")
 def test_operands_promote_as_in_jax():
     narrow = jnp.ones(2, jnp.bfloat16)
     assert pointwise.mul(narrow, 2).dtype == pointwise.mul(narrow, narrow > 0).dtype == jnp.bfloat16

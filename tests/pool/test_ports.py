@@ -74,7 +74,9 @@ def test_a_step_that_ends_its_own_stream():
         valid = (jnp.arange(3) < length) & (x > 0)
         data = jnp.where(valid, x, 0)
         last = (ended == 1) & (jnp.arange(3) == 0)
-        return (total + data.sum(), ended + (length < 3)), Chunk(data + last * total, valid | last)
+        return (total + data.sum(), ended + jnp.int32(length < 3)), Chunk(
+            data + jnp.where(last, total, 0), valid | last
+        )
 
     stream = jpulse.from_step(lambda: (0.0, 0), step, Pulse(3), done=lambda state: state[1] > 1)
     pool = jpulse.Pool(stream, lanes=1)

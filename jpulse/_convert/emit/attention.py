@@ -10,10 +10,10 @@ from jax import lax
 
 from jpulse import _clock, _tuning
 from jpulse._convert.emit import rings
-from jpulse._convert.emit.signals import Signals, step
-from jpulse._convert.graph.guard import guard
+from jpulse._convert.emit.signals import Signals, lead, step
+from jpulse._convert.graph.guard import guard, guard_where
 from jpulse._convert.graph.nodes import Node
-from jpulse._convert.graph.ops import Attention, BandProduct
+from jpulse._convert.graph.ops import Attention, BandProduct, GuardKeys
 from jpulse._frames import counting, keep, padded
 from jpulse._signal.attention import attend_in_tiles
 
@@ -208,3 +208,20 @@ def _band_in_tiles(node: Node, store: BandKeys, rows: jax.Array, keys: jax.Array
     else:
         y = jnp.einsum("tqbmk,tkbn->tqbmn", store.spread(tiled, span), keys, preferred_element_type=wide)
     return lax.collapse(y, 0, 2)[: len(rows)].astype(rows.dtype)
+
+
+@step.register
+def _guard_keys(op: GuardKeys, node: Node, signals: Signals, state: Any) -> Any:
+    (x,), keys, at = signals.windows(node), node.inputs[1].node, signals.at
+    along = lambda axis: lax.broadcasted_iota(np.int32, x.shape, axis)
+    offsets = op.band.start(along(node.wires[0].axis) - node.timing.delay) + along(op.axis)
+    return state, [
+        guard_where(x, (offsets >= -at.index(0, 1, keys.pulse)[0]) & (offsets < -at.beyond(keys, 0, 1)[0]))
+    ]
+
+
+@lead.register
+def _guard_keys_lead(op: GuardKeys, node: Node, signals: Signals, frames: int) -> Any:
+    x = signals.early(node.inputs[0], 0, frames)
+    along = lambda axis: lax.broadcasted_iota(np.int32, x.shape, axis)
+    return [guard_where(x, op.band.start(along(node.wires[0].axis)) + along(op.axis) >= 0)]

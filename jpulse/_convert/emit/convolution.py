@@ -15,6 +15,7 @@ from jax import lax
 from jpulse import _tuning
 from jpulse._convert.graph.windows import Convolution, Convolution1D
 from jpulse._frames import padded, window
+from jpulse._types import at_least_float32
 
 Pads = tuple[int, int]
 
@@ -34,13 +35,8 @@ def general(
         x.dtype, jnp.floating
     )
     if inputs == 1 and is_plain and math.prod(taps) <= _tuning.MOST_TAPS:
-        return _of_one_input(x, kernel, params, _wide(x.dtype, dtype)).astype(dtype)
+        return _of_one_input(x, kernel, params, at_least_float32(x.dtype, dtype)).astype(dtype)
     return lax.conv_general_dilated(x, kernel, **params)
-
-
-def _wide(*dtypes: Any) -> Any:
-    """The dtype of the sums."""
-    return max(np.dtype(np.float32), *dtypes, key=lambda dtype: (dtype.kind == "c", dtype.itemsize))
 
 
 def _of_one_input(x: jax.Array, kernel: jax.Array, params: dict[str, Any], wide: Any) -> jax.Array:
@@ -86,7 +82,7 @@ def _products(
 ) -> jax.Array:
     (batch, length, channels), (steps, inputs, up, outputs), stride = x.shape, kernel.shape, op.stride
     frames = (length - (steps - 1) * dilation - 1) // stride + 1
-    wide = _wide(x.dtype, dtype)
+    wide = at_least_float32(x.dtype, dtype)
     einsum = lambda spec, a, b: jnp.einsum(spec, a, b, precision=op.precision, preferred_element_type=wide)
     if (
         is_wide

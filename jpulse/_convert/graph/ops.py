@@ -304,6 +304,21 @@ class BandProduct(Op):
 
 
 @dataclasses.dataclass(frozen=True)
+class GuardKeys(Op):
+    """A value within a band, whose keys are along `axis`. The second input is as long as the keys are.
+
+    Keys outside the signal hold anything. This keeps them from putting NaN into gradients.
+    """
+
+    band: Band
+    axis: int
+    side_inputs = 1
+
+    def grain(self) -> int:
+        return self.band.queries
+
+
+@dataclasses.dataclass(frozen=True)
 class Assume(Op):
     """Stops the stream once a bound on its data exceeds `limit`.
 

@@ -133,9 +133,9 @@ def _shift(op: ops.Shift, node: Node) -> Timing:
 
 
 @_timing.register
-def _rotary(op: ops.Rotary, node: Node) -> Timing:
+def _as_it_comes(op: ops.Rotary | ops.GuardKeys, node: Node) -> Timing:
     x = node.inputs[0].node.timing
-    return Timing(x.delay, _chunks(node, x.delay), x.ready)
+    return Timing(x.delay, (Read(0, -x.delay, node.pulse),), x.ready)
 
 
 @_timing.register

@@ -25,6 +25,7 @@ Term = tuple[Value, float]  # A value, and the factor with which it is added to 
 Bound = list[tuple[float, tuple[Wire, ...]]]  # A sum of products of factors and running maxima.
 
 _UNCHANGED = (*LAYOUT, "convert_element_type", "copy", "stop_gradient", "reduce_max", "reduce_min", "slice")
+_ROUNDING = 2**-6  # Sums as large as the mask may be this far off, in bfloat16.
 _WITHIN_ONE = ("tanh", "logistic", "sin", "cos", "erf", "sign")
 
 
@@ -57,7 +58,8 @@ def _check(lowering: Lowering, assumption: Assumption, given: Mapping[Value, Bou
         total += times(
             abs(factor), given[value] if value in given else above(lowering, value, int(np.sign(factor)))
         )
-    limit = -assumption.margin - assumption.mask - sum(factor for factor, wires in total if not wires)
+    fixed = sum(factor for factor, wires in total if not wires)
+    limit = -assumption.mask * (1 - _ROUNDING) - assumption.margin - fixed
     repair = "mask with -inf, or with a lower value, and let each frame see at least one key"
     if not limit >= 0:
         raise Refusal(f"its scores come within reach of the mask's value, {assumption.mask:g}", repair)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jpulse._convert.graph.guard import hazard
 from jpulse._convert.graph.nodes import Type, Wire
 from jpulse._convert.graph.operations import operation
-from jpulse._convert.graph.ops import Band, BandProduct, Framewise, Periodic
+from jpulse._convert.graph.ops import Band, BandProduct, Framewise, GuardKeys, Periodic
 from jpulse._convert.graph.primitives import ELEMENTWISE, REDUCTIONS
 from jpulse._convert.graph.windows import Frames
 from jpulse._convert.jaxprs import Contents
@@ -54,13 +55,25 @@ class Banded:
 
     def within_signal(self, value: Value, roles: Roles, neutral: np.ndarray) -> Wire:
         """The same, with `neutral` for keys outside the signal."""
-        lowering, ones = self.lowering, (1,) * len(value.shape)
-        keys = lowering.broadcast(
-            lowering.constant(np.ones((), bool)), replaced(ones, roles.key, TIME), value.sizes(roles.key)
-        )
-        exists = self._keys(keys, roles, value.sizes(roles.query), False)
+        lowering = self.lowering
+        exists = self._keys(self._each_key(value, roles), roles, value.sizes(roles.query), False)
         operands = [self.wire(value, roles), exists, lowering.constant(neutral)]
         return lowering.each_frame(_where, operands, self.shape(value, roles))
+
+    def _each_key(self, value: Value, roles: Roles) -> Wire:
+        """True for every key in the signal."""
+        shape = replaced((1,) * len(value.shape), roles.key, TIME)
+        return self.lowering.broadcast(
+            self.lowering.constant(np.ones((), bool)), shape, value.sizes(roles.key)
+        )
+
+    def _guarded(self, wire: Wire, value: Value, roles: Roles) -> Wire:
+        if not wire.node.fed or wire.type.shape[roles.key] != self.band.width:
+            return wire
+        inputs = [wire, self.lowering.stream(self._each_key(value, roles))]
+        return self.lowering.signal(
+            GuardKeys(self.band, roles.key), inputs, wire.type, value.sizes(roles.query)
+        )
 
     def _build(self, value: Value, roles: Roles) -> Wire:
         lowering, equation, shape = self.lowering, value.equation, self.shape(value, roles)
@@ -98,7 +111,11 @@ class Banded:
         if name == "broadcast_in_dim":
             dimensions = tuple(map(int, equation.params["broadcast_dimensions"]))
             return lowering.each_frame(lax.broadcast_in_dim, operands, shape, dimensions)
-        return lowering.signal(Framewise(operation(equation.eqns)), operands, kind, sizes)
+        applied = operation(equation.eqns)
+        if name in ELEMENTWISE and hazard(applied):
+            risky = 1 if name == "div" else 0
+            operands[risky:] = [self._guarded(wire, value, roles) for wire in operands[risky:]]
+        return lowering.signal(Framewise(applied), operands, kind, sizes)
 
     def _side(self, wire: Wire, roles: Roles, sizes: Sequence[int]) -> Wire:
         """An operand that has at most one of the two axes."""

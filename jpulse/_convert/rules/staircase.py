@@ -28,20 +28,25 @@ def period_of(rows: np.ndarray) -> int | None:
     if len(rows) < 3:
         return None
     flat = rows.reshape(len(rows), -1)
-    ruled_out = 0
-    for period in np.flatnonzero((flat[1 : len(rows) // 3 + 1] == flat[0]).all(1)) + 1:
-        if period <= ruled_out:
-            continue
-        # Most wrong candidates fail early on, so the stretch that is compared grows by steps.
-        for stop in (*(2**n for n in range(6, len(flat).bit_length(), 4)), len(flat)):
-            count = min(stop, len(flat) - period)
-            differs = (flat[period : period + count] != flat[:count]).any(1)
-            if differs.any():
-                # A stretch with two periods, and as long as their sum, also has their common divisor for one.
-                ruled_out = max(ruled_out, int(differs.argmax()))
-                break
-        else:
-            return int(period)
+    periods = np.flatnonzero((flat[1 : len(rows) // 3 + 1] == flat[0]).all(1)) + 1
+    while len(periods):
+        period = int(periods[0])
+        if (odd := _first_difference(flat, period)) is None:
+            return period
+        # A stretch with two periods, and as long as their sum, also has their common divisor for one.
+        periods = periods[periods > max(period, odd)]
+        for row in (odd, odd + period):  # One of the two stands out, and refutes most other periods.
+            others = np.where(periods <= row, row - periods, row + periods)
+            periods = periods[(flat[others] == flat[row]).all(1)]
+    return None
+
+
+def _first_difference(flat: np.ndarray, shift: int) -> int | None:
+    """Most wrong shifts fail early on, so the stretch that is compared grows by steps."""
+    for stop in (*(2**n for n in range(6, len(flat).bit_length(), 4)), len(flat)):
+        count = min(stop, len(flat) - shift)
+        if (differs := (flat[shift : shift + count] != flat[:count]).any(1)).any():
+            return int(differs.argmax())
     return None
 
 

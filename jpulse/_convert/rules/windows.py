@@ -17,10 +17,15 @@ from jpulse._convert.graph.windows import Convolution, Convolution1D, Pool
 from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal, needs_whole_signal, no_rule
 from jpulse._convert.rules import sampling
-from jpulse._convert.rules.builder import replaced
+from jpulse._convert.rules.builder import replaced, shape_of
 from jpulse._convert.rules.framewise import each_frame
 from jpulse._convert.rules.lowering import Lowering
 from jpulse._convert.rules.values import Equation, constant
+
+_COMBINERS: dict[str, Any] = {
+    **{"add": lax.add, "mul": lax.mul, "max": lax.max, "min": lax.min},
+    **{"and": lax.bitwise_and, "or": lax.bitwise_or},
+}
 
 
 def _padding(equation: Equation, place: int) -> tuple[int, int, tuple[Any, ...]]:
@@ -95,7 +100,7 @@ def _by_phase(kernel: Any, shape: Sequence[int], up: int) -> Any:
 def _absorbs_repeats(equation: Equation, initial: np.ndarray | None) -> bool:
     """Whether a pool gives the same however often its initial value enters, which JAX leaves open."""
     body = equation.params["jaxpr"]
-    if [eqn.primitive.name for eqn in body.eqns] in (["max"], ["min"], ["and"], ["or"]):
+    if _combiner(equation) in ("max", "min", "and", "or"):
         return True
     if initial is None or body.consts:
         return False
@@ -138,4 +143,26 @@ def pool(lowering: Lowering, equation: Equation) -> Sequence[Wire]:
         wire, before, after, fill = lowering.resize(wire, sizes, frame), 0, 0, np.zeros((), x.dtype)
     reduce = operation([eqn.replace(params={**eqn.params, "padding": padding}) for eqn in equation.eqns])
     op = Pool(size, stride, dilation, 1, before, after, reduce, Contents(fill))
-    return [lowering.signal(op, [wire, *extra], out.type(), out.sizes(axis))]
+    name = _combiner(equation)
+    if name is None or (sampling.scalar(initial[0]) == identity(name, x.dtype)):
+        return [lowering.signal(op, [wire, *extra], out.type(), out.sizes(axis))]
+    # On a chunk as short as the window, XLA may take the initial value for neutral and drop it.
+    neutral = lowering.constant(identity(name, x.dtype))
+    pooled = lowering.signal(op, [wire, neutral], out.type(), out.sizes(axis))
+    return [lowering.each_frame(_combined, [pooled, *extra], shape_of(pooled), name)]
+
+
+def _combiner(equation: Equation) -> str | None:
+    """The one primitive that a general pool's body applies to its two operands, if it is a usual one."""
+    body = equation.params.get("jaxpr")
+    if (
+        body is None
+        or len(body.eqns) != 1
+        or list(body.eqns[0].invars) not in (body.invars, body.invars[::-1])
+    ):
+        return None
+    return name if (name := body.eqns[0].primitive.name) in _COMBINERS else None
+
+
+def _combined(x: Any, initial: Any, shape: Any, name: str) -> Any:
+    return _COMBINERS[name](x, initial)

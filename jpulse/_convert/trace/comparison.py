@@ -86,6 +86,7 @@ class Growth(NamedTuple):
 
 
 def growth(short: Trace, long: Trace) -> Growth:
+    """From two traces of one structure."""
     rank, square, pairs, constants = 0, 0.0, 0.0, collections.defaultdict[int, float](float)
     pending, seen = [(short.jaxpr, long.jaxpr)], set()
 
@@ -95,7 +96,7 @@ def growth(short: Trace, long: Trace) -> Growth:
         sizes = [shapes[1][axis] for axis in time_axes(shapes)]
         return len(sizes), math.prod(sizes) / long.length**2 if len(sizes) > 1 else 0
 
-    while pending and short.structure == long.structure:
+    while pending:
         a, b = pending.pop()
         if id(b) in seen:
             continue

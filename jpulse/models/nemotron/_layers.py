@@ -29,7 +29,7 @@ def causal_conv(layer: Weights, x: jax.Array, stride: int = 1) -> jax.Array:
 
 
 def layer_norm(layer: Weights, x: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    wide = x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
     centred = wide - wide.mean(-1, keepdims=True)
     unit = centred * lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
     return _add_bias(layer, unit * layer["weight"].astype(unit.dtype)[None]).astype(x.dtype)

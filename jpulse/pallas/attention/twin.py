@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jpulse._types import at_least_float32
 from jpulse.pallas.attention.operands import Rows, Tables, Window
 
 # A CPU copies each operand of a product, so it takes the ring in pieces that stay in its cache.
@@ -79,7 +80,7 @@ def _write(ring: jax.Array, lanes: jax.Array, oldest: jax.Array, new: jax.Array)
 def _queries(seat: Rows, tables: Tables, ring: jax.Array, window: Window, scale: float) -> _Queries:
     """The queries of every seat and key head."""
     seats, kv_heads = len(seat.q), ring.shape[1]
-    wide = jnp.result_type(seat.q, ring, jnp.float32)
+    wide = at_least_float32(seat.q.dtype, ring.dtype)
     start, stop = window.reach(jnp.arange(window.pulse, dtype=jnp.int32)[None])
     sees_any = jnp.maximum(start, seat.first[:, None]) < jnp.minimum(stop, seat.stop[:, None])
     cleaned = lambda x: jnp.where(sees_any[:, :, None, None], x, 0)
@@ -101,7 +102,7 @@ def _attend(
 ) -> _Softmax:
     """One head's softmax over `frames`, which are laid out as in the ring."""
     dim, dtype = queries.q.shape[-1], jnp.result_type(queries.q, frames)
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = at_least_float32(dtype)
     counts = window.counts(offsets, queries.first, queries.stop)
     halves = frames if len(frames) == 2 else jnp.split(frames[0], [dim], axis=-1)
     keys, values = (jnp.where(counts[:, None], x, 0) for x in halves)
