@@ -28,6 +28,7 @@ FUSED_LONG_FRAMES, FUSED_LONG_VALUES, FUSED_FEW_SEATS, FUSED_LEAST_ELEMENTWISE_B
 # Single steps (benchmarks/convolutions.py and interfaces.py).
 MOST_TAPS = 32  # A convolution with more is left to XLA's own.
 UNROLLED_FRAMES, UNROLLED_OPERATIONS = 16, 512  # Of a scan over time on a GPU. More would slow compilation.
+MOST_FUSED_SHIFTS = 8
 MOST_PACKED_BYTES = 4096  # Packing state costs a further pass over it, which past this outweighs a leaf.
 
 # Wide steps and `run` (benchmarks/wide.py).

@@ -17,6 +17,7 @@ from jpulse._convert.graph import printing
 from jpulse._convert.graph.nodes import Graph
 from jpulse._convert.graph.ops import Argument
 from jpulse._convert.graph.timing import ends_of
+from jpulse._convert.passes.barriers import place_barriers
 from jpulse._convert.passes.copying import copy_constants
 from jpulse._convert.passes.fuse import fuse
 from jpulse._convert.passes.hoist import hoist
@@ -90,7 +91,7 @@ class _Converted(Engine):
             measured, self._frames, search.domain.padded, self.min_length, self._implementation
         )
         hoisted = hoist(self._scheduled)
-        self._laid_out = turn_time_first(hoisted)
+        self._laid_out = place_barriers(turn_time_first(hoisted))
         self._stages = {
             "measure": measured,
             "schedule": self._scheduled,

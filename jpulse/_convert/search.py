@@ -74,7 +74,10 @@ class Search:
         # Signals shorter than a window or a pad are often special. If longer ones are, that is a branch.
         if (excess := self.min_length - 2 * self.domain.widest() + 1) > 0:
             below = self.tracer(self.min_length - 1)
-            if below and (excess > _SPECIAL or below.structure == long.structure):
+            looks_alike = (
+                below and below.structure == long.structure and self._has_predicted_shape(below.length)
+            )
+            if below and (excess > _SPECIAL or looks_alike):
                 raise branches()
         return self
 
@@ -130,7 +133,7 @@ class Search:
         raise NoLength(errors[0], self._shortest < 2**16)
 
     def _growth_near(self, base: Trace, grid: int) -> Growth:
-        """From the nearest trace of the same structure. Guessing none would allow traces that fill the memory."""
+        """From the nearest trace of the same structure. To assume none would let traces fill the memory."""
         nearby = filter(None, (self.tracer(base.length + n * grid) for n in (*range(1, 9), 64)))
         if other := next((trace for trace in nearby if trace.structure == base.structure), None):
             return growth(base, other)

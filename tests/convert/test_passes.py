@@ -1,6 +1,7 @@
 """Each pass by itself: what it does to a small graph, and that it leaves the graph it was given alone."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from convert.streams import conv, pad, weights
 import jpulse
 from jpulse._convert.domain import Domain
 from jpulse._convert.graph import ops, printing, windows
+from jpulse._convert.passes.barriers import place_barriers
 from jpulse._convert.passes.copying import copy_constants
 from jpulse._convert.passes.fuse import fuse
 from jpulse._convert.passes.hoist import hoist
@@ -74,9 +76,12 @@ def test_measure_finds_pulses_and_lengths():
 
 
 def test_schedule_gives_least_delays_and_one_history_for_a_signal():
-    graph = scheduled(lambda x: x[3:] + x[:-3] + pad(x, 6, 0)[:-9], PULSE)
+    graph = scheduled(lambda x: x[3:] * x[:-3] * x[1:-2], PULSE)
     assert graph.outputs[0].node.timing.delay == 3
-    assert [max(x.windows)[0] for node in graph.nodes for x in node.histories.values()] == [9]
+    assert [max(x.windows)[0] for node in graph.nodes for x in node.histories.values()] == [
+        3,
+        9,
+    ]  # The first product waits for x[3:]; x serves both shifts.
 
 
 def test_copying_leaves_no_array_of_the_users():
@@ -99,6 +104,17 @@ def test_layout_turns_the_work_between_convolutions_only_if_time_is_last():
     last = scheduled(lambda x: layer(layer(x)), jpulse.Pulse((1, 3, 4), axis=2))
     assert turned(applied(turn_time_first, last)) == ["tanh", "tanh"]
     assert turned(turn_time_first(scheduled(lambda x: jnp.tanh(conv(x, 2, "SAME")), PULSE))) == []
+
+
+def test_barriers_cut_a_chain_of_shifts_unless_products_do():
+    def chain(mix, x):
+        for _ in range(17):
+            x = mix(x + pad(x, 1, 0)[:-1])
+        return x
+
+    for mix, count in ((jnp.sin, 2), (lambda x: x @ weights(3, 3), 0)):
+        graph = applied(place_barriers, scheduled(functools.partial(chain, mix), PULSE))
+        assert sum(node.timing.is_barrier for node in graph.nodes) == count
 
 
 def test_fuse_makes_a_jaxpr_of_the_work_between_products():

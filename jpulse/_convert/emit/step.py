@@ -61,6 +61,7 @@ def emit_step(
         if node.timing.state and not isinstance(at.pulses, int):
             state = [keep(at.pulses > 0, new, old, None) for new, old in zip(state, before)]
         parts.update({node.timing.name: state} if node.timing.name else {})
+        results = jax.lax.optimization_barrier(results) if node.timing.is_barrier else results
         signals.values.update(zip(node.wires, results))
         for output, history in node.histories.items():
             advanced = pasts[history.name].advance(parts[history.name], results[output], at)

@@ -106,6 +106,7 @@ class Timing:
         ring: a stream op or a user's rule that keeps the node's state instead.
         is_view: the chunks are those of the first input, so its history serves both.
         remembers: its state can depend on frames however old.
+        is_barrier: XLA may not fuse it with its readers.
         name: of its state, if it has any.
     """
 
@@ -116,6 +117,7 @@ class Timing:
     ring: Any = None
     is_view: bool = False
     remembers: bool = False
+    is_barrier: bool = False
     name: str = ""
 
 

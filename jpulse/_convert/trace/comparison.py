@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jpulse._convert.jaxprs import time_axes
+from jpulse._convert.jaxprs import live_equations, time_axes
 from jpulse._convert.refusal import Site, branches
 from jpulse._convert.trace.tracer import Trace
 from jpulse._jax_internals import literal
@@ -54,7 +54,7 @@ def _surplus(a: Trace, b: Trace) -> list[Site]:
 
 def _arithmetic(jaxpr: Any, fed: Sequence[bool], caller: Site | None) -> Iterator[tuple[Any, Site]]:
     live = {var for var, is_fed in zip(jaxpr.invars, fed) if is_fed}
-    for eqn in jaxpr.eqns:
+    for eqn in (jaxpr.eqns[place] for place in live_equations(jaxpr)):
         feeds = [not isinstance(atom, Literal) and atom in live for atom in eqn.invars]
         if not any(feeds):
             continue
