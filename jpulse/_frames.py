@@ -43,6 +43,8 @@ def padded(x: jax.Array, axis: int, before: int, after: int) -> jax.Array:
 
 def window(x: jax.Array, start: Any, frames: int, axis: int) -> jax.Array:
     """`frames` frames from `start` on, which may be traced and must leave room for them."""
+    if frames == x.shape[axis]:
+        return x
     if isinstance(start, int):
         return lax.slice_in_dim(x, start, start + frames, axis=axis)
     return lax.dynamic_slice_in_dim(x, start, frames, axis, allow_negative_indices=False)

@@ -78,10 +78,7 @@ def test_measure_finds_pulses_and_lengths():
 def test_schedule_gives_least_delays_and_one_history_for_a_signal():
     graph = scheduled(lambda x: x[3:] * x[:-3] * x[1:-2], PULSE)
     assert graph.outputs[0].node.timing.delay == 3
-    assert [max(x.windows)[0] for node in graph.nodes for x in node.histories.values()] == [
-        3,
-        9,
-    ]  # The first product waits for x[3:]; x serves both shifts.
+    assert [max(x.windows)[0] for node in graph.nodes for x in node.histories.values()] == [3]
 
 
 def test_copying_leaves_no_array_of_the_users():

@@ -15,6 +15,7 @@ from jpulse._convert.graph import ops, timing
 from jpulse._convert.graph.evaluation import Call, evaluate, scan
 from jpulse._convert.graph.guard import guard
 from jpulse._convert.graph.nodes import Node
+from jpulse._convert.graph.operations import Operation, Program
 from jpulse._frames import keep
 from jpulse._signal.recurrence import scaled
 
@@ -83,9 +84,14 @@ def _scan(op: ops.Scan, node: Node, consts: Arrays, carry: Arrays, xs: Arrays, v
     if len(valid) <= 4:
         return loop(unroll=True)
     # On a GPU, each trip round a loop waits for the host. A CPU is faster on the loop as it is.
-    affordable = _tuning.UNROLLED_OPERATIONS // (1 + len(op.body.primitives()))
+    affordable = _tuning.UNROLLED_OPERATIONS // _size(op.body)
     unroll = min(max(affordable, 1), _tuning.UNROLLED_FRAMES)
     return lax.platform_dependent(cpu=loop, default=functools.partial(loop, unroll=unroll))
+
+
+def _size(operation: Operation) -> int:
+    """About how many primitives it has. An inner loop counts as one."""
+    return 1 + sum(map(_size, operation.parts())) if isinstance(operation, Program) else 1
 
 
 @_advance.register
