@@ -48,13 +48,21 @@ class Progress:
         since_end: the steps from the one in which the input ends to this call's first. It is negative if the
             end lies later in this chunk.
         tail: the real frames in that step, or less than zero if there is no such step yet.
+        is_first: it is known while tracing that no step came before.
     """
 
     def __init__(
-        self, clock: jax.Array, ending: jax.Array, frames: int, width: int, length: Any, pulses: Any
+        self,
+        clock: jax.Array,
+        ending: jax.Array,
+        frames: int,
+        width: int,
+        length: Any,
+        pulses: Any,
+        is_first: bool,
     ) -> None:
         self.clock, self.age = clock, _clock.at_most(clock, HORIZON)
-        self.frames, self.width = frames, width
+        self.frames, self.width, self.is_first = frames, width, is_first
         self.pulses: Any = width if pulses is None else jnp.clip(pulses, 0, width)
         running = ending[1] == RUNNING
         self.length = jnp.where(running, jnp.clip(length, 0, self.pulses * frames), 0)

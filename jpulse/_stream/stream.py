@@ -171,12 +171,17 @@ class Stream:
         return self._owner in (state.owner or ())
 
     def advance(
-        self, state: StreamState, weights: Sequence[Any], inputs: Mapping[int, Any], length: Any, pulses: Any
+        self,
+        state: StreamState | None,
+        weights: Sequence[Any],
+        inputs: Mapping[int, Any],
+        length: Any,
+        pulses: Any,
     ) -> tuple[StreamState, list[Chunk]]:
-        """`step` on checked arrays."""
-        signature = self.signature
+        """`step` on checked arrays. A state of None is the first, whose empty past need not be read."""
+        signature, is_first, state = self.signature, state is None, state or self._trace_init()
         width = signature.width_of({index: x.shape for index, x in inputs.items()})
-        progress = Progress(state.clock, state.ending, signature.frames, width, length, pulses)
+        progress = Progress(state.clock, state.ending, signature.frames, width, length, pulses, is_first)
         progress.require_length(self.min_length)
         silenced = lambda x, pulse: progress.silenced(x, pulse.axis) if pulse else x
         inputs = {index: silenced(x, signature.slots[index].pulse) for index, x in inputs.items()}

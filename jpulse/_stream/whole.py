@@ -91,7 +91,7 @@ class Runner:
 
     def _at_once(self, weights: Sequence[Any], inputs: Inputs, length: Any) -> Any:
         filled = lambda x, axis, pulse: padded(x, axis, 0, self._steps * pulse - x.shape[axis])
-        state, chunks = self._advance(self._init(), weights, self._signals(inputs, filled), length, None)
+        state, chunks = self._advance(None, weights, self._signals(inputs, filled), length, None)
         return [
             Chunk(window(data, y.delay, frames, y.axis), window(valid, y.delay, frames, 0))
             for (data, valid), y, frames in zip(chunks, self._engine.outputs, self._lengths)

@@ -77,7 +77,8 @@ def _attention(op: Attention, node: Node, signals: Signals, ring: jax.Array) -> 
             ring, y = node.timing.ring.advance(ring, at.clock, q, k, v, first, stop, **tables)
             return ring, [y]
         store, count = KeysAndValues(node), at.pulses * node.pulse
-        y = _in_tiles(store, store.to_named(ring, at.clock), q, k, v, first, jnp.minimum(stop, count), tables)
+        past = {} if at.is_first else store.to_named(ring, at.clock)
+        y = _in_tiles(store, past, q, k, v, first, jnp.minimum(stop, count), tables)
         return store.write(ring, at.clock, k, v, count), [y]
 
 
@@ -85,27 +86,28 @@ def _in_tiles(
     store: KeysAndValues, past: Any, q: Any, k: Any, v: Any, first: Any, stop: Any, tables: Any
 ) -> Any:
     """Keys count if their offset from the first new one is in `[first, stop)`. The others may be NaN."""
-    window, frames, axis = store.window, q.shape[-3], q.ndim - 3
+    window, frames, axis, kept = store.window, q.shape[-3], q.ndim - 3, store.frames if past else 0
     counts = lambda offsets: (offsets >= first) & (offsets < stop)
-    k, v = (
-        keep(
-            counts(counting(-store.frames, store.frames + frames)),
-            lax.concatenate([old.astype(new.dtype), new], axis),
-            0,
-            axis,
+    if past:
+        k, v = (
+            lax.concatenate([past[key].astype(x.dtype), x], axis) for key, x in (("keys", k), ("values", v))
         )
-        for old, new in ((past["keys"], k), (past["values"], v))
-    )
+    k, v = (keep(counts(counting(-kept, kept + frames)), x, 0, axis) for x in (k, v))
+
     tile = min(-(-_tuning.ATTENTION_TILE // window.block) * window.block, frames)
     starts, queries = (
-        jnp.arange(-(-frames // tile), dtype=np.int32)[:, None] * tile,
+        tile * jnp.arange(-(-frames // tile), dtype=np.int32)[:, None],
         jnp.arange(tile, dtype=np.int32),
     )
-    offsets = jnp.arange(window.reach(0)[0], window.reach(tile - 1)[1], dtype=np.int32)[None]
-    low, high = window.reach(queries[:, None])
-    seen = ((offsets >= low) & (offsets < high))[None] & counts(starts + offsets)[:, None]
-    rows = jnp.broadcast_to(window.table_row(queries[:, None], offsets), seen.shape)
-    frames_of = starts + queries[None], starts + offsets + store.frames
+    (oldest, _), (_, newest) = window.reach(0), window.reach(tile - 1)
+    # Each tile's keys, from its first query. A window that is longer than all keys so far takes just those.
+    offsets = jnp.arange(oldest, newest, dtype=np.int32)[None]
+    if newest - oldest > kept + frames:
+        offsets = jnp.arange(-kept, frames, dtype=np.int32)[None] - starts
+    low, high = window.reach(queries[None, :, None])
+    seen = (offsets[:, None] >= low) & (offsets[:, None] < high) & counts(starts + offsets)[:, None]
+    rows = jnp.broadcast_to(window.table_row(queries[None, :, None], offsets[:, None]), seen.shape)
+    frames_of = starts + queries[None], starts + offsets + kept
     return attend_in_tiles(q, k, v, *frames_of, seen, rows, store.op.scale, **tables)
 
 

@@ -33,13 +33,13 @@ class Cursor:
     Starts count as a `Read`'s do. Far from an end, indices are merely large.
 
     Attributes:
-        clock, age, width, pulses, is_single: as in `Progress`.
+        clock, age, width, pulses, is_single, is_first: as in `Progress`.
     """
 
     def __init__(self, progress: Progress) -> None:
         self._progress, self.fail = progress, progress.fail
         self.clock, self.age, self.is_single = progress.clock, progress.age, progress.is_single
-        self.width, self.pulses = progress.width, progress.pulses
+        self.width, self.pulses, self.is_first = progress.width, progress.pulses, progress.is_first
         self._known: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
