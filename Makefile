@@ -4,13 +4,16 @@ VENV ?= .venv
 JAX ?= jax
 BIN = $(VENV)/bin
 
-.PHONY: demo test notebooks lint
+.PHONY: demo test slow-tests notebooks lint
 
 demo: $(VENV)/.models
 	$(BIN)/jpulse codec --progress jpulse/recordings/austen.flac demo.wav
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not notebooks"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not notebooks and not slow"
+
+slow-tests: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m slow
 
 notebooks: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m notebooks tests/test_notebooks.py

@@ -25,6 +25,13 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": "__main__"})
 
 
+def test_the_architecture_shows_the_graphs_that_its_function_has():
+    page, names = ROOT / "docs/architecture.md", {}
+    exec("\n".join(examples(page)), names)
+    shown = dict(re.findall(r"^```graph (\w+)\n(.*?)\n```", page.read_text(), re.M | re.S))
+    assert shown and shown == {stage: names["stream"].graph(stage) for stage in shown}
+
+
 def test_docstring_examples_give_what_they_show():
     sources = {name: pathlib.Path(importlib.util.find_spec(name).origin).read_text() for name in MODULES}
     results = [doctest.testmod(importlib.import_module(name)) for name in MODULES if ">>>" in sources[name]]

@@ -98,6 +98,7 @@ def outcome(seed):
     return "equal with gradient"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program_is_equal_refused_or_stopped(seed):
     print(outcome(seed))

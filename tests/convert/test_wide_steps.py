@@ -23,6 +23,7 @@ def stream():
     return jpulse.pulsify(model, PULSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_every_kind_takes_any_width(name):
     kind = KINDS[name]

@@ -100,10 +100,11 @@ def _in_tiles(
         jnp.arange(tile, dtype=np.int32),
     )
     (oldest, _), (_, newest) = window.reach(0), window.reach(tile - 1)
-    # Each tile's keys, from its first query. A window that is longer than all keys so far takes just those.
-    offsets = jnp.arange(oldest, newest, dtype=np.int32)[None]
-    if newest - oldest > kept + frames:
-        offsets = jnp.arange(-kept, frames, dtype=np.int32)[None] - starts
+    # A tile's run of keys is moved in to fit: clipping each index would pile their gradients on one frame.
+    span = min(newest - oldest, kept + frames)
+    offsets = (
+        jnp.clip(starts + oldest, -kept, frames - span) - starts + jnp.arange(span, dtype=np.int32)[None]
+    )
     low, high = window.reach(queries[None, :, None])
     seen = (offsets[:, None] >= low) & (offsets[:, None] < high) & counts(starts + offsets)[:, None]
     rows = jnp.broadcast_to(window.table_row(queries[None, :, None], offsets[:, None]), seen.shape)
