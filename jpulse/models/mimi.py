@@ -140,7 +140,8 @@ def _transformer_layer(params: Params, x: jax.Array) -> jax.Array:
 
 def _layer_norm(params: Params, x: jax.Array) -> jax.Array:
     normal = jax.nn.standardize(x.astype(jnp.float32), epsilon=NORM_EPSILON)
-    return (normal * params["scale"] + params["bias"]).astype(x.dtype)
+    scale, bias = (params[name].astype(jnp.float32) for name in ("scale", "bias"))
+    return (normal * scale + bias).astype(x.dtype)
 
 
 def _residual_block(params: Params, x: jax.Array) -> jax.Array:
