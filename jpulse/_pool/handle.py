@@ -1,5 +1,6 @@
 """One stream of a pool."""
 
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,8 +44,9 @@ class Handle:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        if self._is_open:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, modules may have been emptied already.
+        if self._is_open and not is_exiting():
             self._ledger.dropped.append(self._lane)
             message = f"A handle was dropped without close(), so the stream in lane {self._lane} is lost."
             warnings.warn(message, ResourceWarning, stacklevel=2)

@@ -4,6 +4,8 @@ import array
 import asyncio
 import concurrent.futures
 import gc
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -132,6 +134,12 @@ def test_a_dropped_handle_frees_its_lane_with_a_warning(pool):
         del handle
         gc.collect()
     assert pool.open_count == 0 and pool.turn() == 0
+
+
+def test_handles_that_are_open_at_exit_say_nothing():
+    program = "import jpulse; jpulse.kept = jpulse.Pool(jpulse.pulsify(abs, jpulse.Pulse(1)), lanes=1).open()"
+    ended = subprocess.run([sys.executable, "-W", "always", "-c", program], capture_output=True, text=True)
+    assert ended.returncode == 0 and "handle" not in ended.stderr
 
 
 @pytest.mark.parametrize(
