@@ -11,6 +11,7 @@ from jpulse._convert.domain import Domain
 from jpulse._convert.evidence import Evidence
 from jpulse._convert.passes.fitting import divisors
 from jpulse._convert.refusal import Refusal, Site, branches
+from jpulse._convert.rules import landmarks
 from jpulse._convert.trace.comparison import Growth, check_same_arithmetic, growth, special_case
 from jpulse._convert.trace.tracer import Trace, Tracer
 
@@ -271,7 +272,10 @@ class Search:
         trace = self.tracer(int(self.domain.pad(length)))
         if trace is None or not self._has_predicted_shape(length):
             return False
-        return not any(self.domain.output_lengths(length)) or not self._special_case(trace)
+        if not any(self.domain.output_lengths(length)):
+            return True
+        marks = (landmarks.landmarks(x.jaxpr) for x in (trace, self.evidence.base, self.evidence.long))
+        return not self._special_case(trace) and landmarks.agree(*marks)
 
     def _special_case(self, trace: Trace) -> Site | None:
         has_empty = any(length(trace.length) <= 0 for length in self.domain.lengths)

@@ -100,6 +100,25 @@ def test_a_special_case_for_one_frame_is_below_min_length():
     assert jpulse.pulsify(lambda x: x if len(x) == 1 else jnp.tanh(x), Pulse(4)).min_length == 2
 
 
+SHORT_CASES = {
+    "a branch": lambda x: lax.cond(jnp.arange(len(x))[-1] > 3, jnp.cos, jnp.sin, x),
+    "a choice": lambda x: jnp.where(jnp.arange(len(x)).max() > 3, x, -x),
+    "a factor of known values": lambda x: x * jnp.cos(jnp.arange(len(x), dtype="f") * (1.0 + (len(x) > 4))),
+    "a NumPy array": lambda x: x * np.full(len(x), 1 + (len(x) > 4), "f"),
+    "a limit": lambda x: x * jnp.minimum(jnp.float32(len(x)), 5),
+}
+
+
+@pytest.mark.parametrize("name", SHORT_CASES)
+def test_a_special_case_with_one_frame_of_output_is_refused_or_below_min_length(name):
+    function = lambda x: SHORT_CASES[name](x)[1::3]
+    try:
+        least = jpulse.pulsify(function, Pulse(3)).min_length
+    except jpulse.NotStreamable:
+        least = 5
+    assert least == 5
+
+
 def test_describe_lists_what_was_only_sampled():
     proved, sampled = (
         jpulse.pulsify(lambda x, arrays=arrays: x * (arrays.arange(len(x)) % 3).astype("f"), Pulse(2))
