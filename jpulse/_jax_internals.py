@@ -94,6 +94,12 @@ def has_standard_rule(eqn: Any) -> bool:
     return is_jax(body) and is_jax(rule) and "control_flow" not in body
 
 
+def is_relu(eqn: Any) -> bool:
+    """Whether a call is `jax.nn.relu`."""
+    is_standard = eqn.primitive.name == "custom_jvp_call" and has_standard_rule(eqn)
+    return is_standard and eqn.params["call_jaxpr"].debug_info.func_name == "relu"
+
+
 def is_undecided_comparison(error: Exception) -> bool:
     """Whether a trace with a symbolic size failed because Python compared that size with a number."""
     return isinstance(error, InconclusiveDimensionOperation) and "comparison" in str(error)

@@ -10,6 +10,7 @@ from jpulse._ops.ring_attention import RingAttentionState
 from jpulse._ops.ring_gemm import RingGemmState
 from jpulse._ops.trim import AffineChunkTrimState
 from jpulse._stream.arguments import Prepared
+from jpulse._stream.packing import from_lists
 from jpulse._stream.state import StreamState
 from jpulse._types import Chunk
 
@@ -23,5 +24,5 @@ jax.export.register_pytree_node_serialization(
     serialized_name="jpulse.Prepared",
     serialize_auxdata=lambda static: json.dumps(static).encode(),
     deserialize_auxdata=lambda data: tuple(json.loads(data)),
-    from_children=lambda static, children: Prepared(*children, *static),
+    from_children=lambda static, children: Prepared(children[0], static[0], from_lists(static[1])),
 )

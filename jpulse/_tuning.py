@@ -24,12 +24,17 @@ GEMM_CACHE_BYTES = (
 DELAY_LEAST_BYTES, DELAY_LEAST_NARROW_CHUNK_BYTES, DELAY_WIDE_ALIGNMENT_BYTES = 2**25, 512, 2048
 GATHER_LEAST_ROW, GATHER_LEAST_BYTES = 128, 2**20
 FUSED_LONG_FRAMES, FUSED_LONG_VALUES, FUSED_FEW_SEATS, FUSED_LEAST_ELEMENTWISE_BYTES = 4, 6000, 32, 2048
+CONVOLUTION_MOST_LONE_WEIGHTS = 2**17  # That a block reads, when some multiprocessors have no block.
+CHAIN_MOST_ROWS = 2  # The frames of all seats (benchmarks/nemotron.py).
 
 # Single steps (benchmarks/convolutions.py and interfaces.py).
 MOST_TAPS = 32  # A convolution with more is left to XLA's own.
 UNROLLED_FRAMES, UNROLLED_OPERATIONS = 16, 512  # Of a scan over time on a GPU. More would slow compilation.
 MOST_FUSED_SHIFTS = 8
 MOST_PACKED_BYTES = 4096  # Packing state costs a further pass over it, which past this outweighs a leaf.
+MOST_PACKED_VALUES = 2**16  # Of a weight that is no matrix.
+MOST_PACKED_MATRIX_BYTES = 2**21  # XLA copies a part of a buffer for cuBLAS, so a larger one lies alone.
+MOST_WEIGHT_BYTES = 2**34  # That `prepare` copies. Past this, memory matters more than the cost of a call.
 
 # Wide steps and `run` (benchmarks/wide.py).
 LEAST_FRAMES_FOR_XLA_CONVOLUTION = 128

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jpulse import _tuning
 from jpulse._convert import attempts, description, format1
 from jpulse._convert.emit.cursor import frames_past_end
 from jpulse._convert.emit.step import assumptions, emit_step, emit_weights
@@ -18,25 +19,34 @@ from jpulse._convert.graph.nodes import Graph
 from jpulse._convert.graph.ops import Argument
 from jpulse._convert.graph.timing import ends_of
 from jpulse._convert.passes.barriers import place_barriers
+from jpulse._convert.passes.chain import is_link, join_chains
+from jpulse._convert.passes.convolutions import fuse_convolutions
 from jpulse._convert.passes.copying import copy_constants
 from jpulse._convert.passes.fuse import fuse
 from jpulse._convert.passes.hoist import hoist
 from jpulse._convert.passes.layout import turn_time_first
+from jpulse._convert.passes.pack import pack_weights
 from jpulse._convert.passes.schedule import schedule
+from jpulse._convert.passes.share import share_repeats
+from jpulse._convert.passes.widen import widen_weights
 from jpulse._convert.refusal import Refusal, quoted
 from jpulse._convert.search import Search
 from jpulse._convert.state import StateLayout
 from jpulse._convert.trace.tracer import first_line
 from jpulse._lanes.structure import size_in_bytes
 from jpulse._stream import fingerprint
-from jpulse._stream.arguments import Signature
+from jpulse._stream.arguments import Prepared, Signature
 from jpulse._stream.description import Description
 from jpulse._stream.engine import Contents, Engine, Named
+from jpulse._stream.packing import Packing
 from jpulse._stream.progress import Progress
 from jpulse._stream.state import StreamState
 from jpulse._stream.stream import Stream
 from jpulse._types import Chunk, Output
+from jpulse.pallas.platform import device_unsupported
 from jpulse.pallas.primitive import Implementation, check_implementation
+
+LayOut = Callable[[Graph], tuple[Graph, Packing]]
 
 _FINGERPRINT_FRAMES = 4096
 
@@ -84,6 +94,7 @@ class _Converted(Engine):
         self._frames, self.min_length = search.tracer.signature.frames, search.min_length
         self.name, self.source = getattr(fn, "__name__", type(fn).__name__), quoted(first_line(fn))
         self.out_tree, self.fingerprint = search.evidence.base.out_tree, self._fingerprint()
+        self.ports = search.tracer.signature.slots
         search.tracer.forget()
 
         measured = copy_constants(search.domain.graph)
@@ -98,7 +109,7 @@ class _Converted(Engine):
             "hoist": hoisted,
             "layout": self._laid_out,
         }
-        self._fused = functools.cache(self._fuse)
+        self._packed, self._fused = functools.cache(self._pack), functools.cache(self._fuse)
         self._layout = StateLayout(self._scheduled, self._implementation)
         assert hoisted.weights is not None
         self._weights = hoisted.weights
@@ -119,8 +130,17 @@ class _Converted(Engine):
     def recipe(self) -> str:  # type: ignore[override]
         return fingerprint.digest(printing.text(self._weights))
 
-    def _fuse(self, is_single: bool) -> Graph:
-        return self._laid_out if self._implementation == "xla" else fuse(self._laid_out, filters=is_single)
+    def _pack(self, lay_out: LayOut) -> tuple[Graph, Packing]:
+        return lay_out(share_repeats(self._laid_out))
+
+    def _fuse(self, is_single: bool, lay_out: LayOut | None = None) -> Graph:
+        graph = self._packed(lay_out)[0] if lay_out else self._laid_out
+        if self._implementation == "xla":
+            return graph
+        if lay_out is not pack_weights:
+            return fuse(graph, filters=is_single)
+        graph = fuse_convolutions(graph) if is_single else graph
+        return join_chains(fuse(graph, filters=is_single, is_link=is_link))
 
     def _fingerprint(self) -> fingerprint.Fingerprint:
         """Of the trace at the first whole number of pulses from 4,096 frames on, padded to suit."""
@@ -141,12 +161,29 @@ class _Converted(Engine):
         )
         return tuple(shared[op.slot] if isinstance(op, Argument) else next(computed) for op in kept)
 
+    def packing(self, weights: Sequence[jax.Array]) -> Packing:
+        if size_in_bytes(weights) > _tuning.MOST_WEIGHT_BYTES or any(map(_is_sharded, weights)):
+            return ()
+        if self._implementation in ("pallas", "interpret") or not (
+            self._implementation or device_unsupported()
+        ):
+            packing = self._packed(pack_weights)[1]
+        else:
+            packing = self._packed(widen_weights)[1] if jax.default_backend() == "cpu" else ()
+        return packing if any(place.columns or place.stored != place.dtype for place in packing) else ()
+
     def step(
-        self, state: StreamState, progress: Progress, weights: Sequence[Any], inputs: Mapping[int, jax.Array]
+        self, state: StreamState, progress: Progress, weights: Prepared, inputs: Mapping[int, jax.Array]
     ) -> tuple[Contents, list[Chunk]]:
-        graph, layout = self._fused(progress.is_single), self._layout
+        # Weights may have been prepared on another kind of device, or for another implementation.
+        lay_out = pack_weights if any(place.columns for place in weights.packing) else widen_weights
+        if not weights.packing or weights.packing != self._packed(lay_out)[1]:
+            graph, weights = self._fused(progress.is_single), weights.unpacked()
+        else:
+            graph = self._fused(progress.is_single, lay_out)
+        layout = self._layout
         parts, chunks = emit_step(
-            graph, progress, layout.unpack(state), layout.pasts, weights, inputs, self._implementation
+            graph, progress, layout.unpack(state), layout.pasts, weights.arrays, inputs, self._implementation
         )
         return layout.pack(parts), chunks
 
@@ -189,7 +226,14 @@ class _Converted(Engine):
         )
 
     def graph(self, stage: str) -> str:
-        stages = self._stages | {"fuse": self._fused(True)}
+        stages = self._stages | {"fuse": self._fused(True), "chain": self._fused(True, pack_weights)}
         if stage not in stages:
             raise ValueError(f"stage must be one of {', '.join(map(repr, stages))}, not {stage!r}.")
         return printing.text(stages[stage])
+
+
+def _is_sharded(x: jax.Array) -> bool:
+    """Whether devices hold different parts of it, as far as that is known. Packing would gather them."""
+    if isinstance(x, jax.core.Tracer):
+        return any(jax.typeof(x).sharding.spec)
+    return not x.sharding.is_fully_replicated

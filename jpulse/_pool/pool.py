@@ -137,7 +137,7 @@ class Pool:
         """Gives all streams new shared arguments, of the same shapes, from the next turn on."""
         self._require_shared("update", shared)
         self._ledger.require_working()
-        weights = self._programs.prepare(shared)
+        weights = self._programs.prepare(shared, self._programs.weights)
         return atomic.change(
             self._turns.lock, lambda: (None, [(setattr, self._programs, "weights", weights)])
         )

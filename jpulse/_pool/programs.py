@@ -29,13 +29,13 @@ class Weights:
     """The prepared arrays on the pool's devices."""
 
     def __init__(self, prepared: Prepared, place: Any) -> None:
-        self.arrays, self._checksums = jax.device_put(list(prepared.arrays), place), prepared.checksums
+        self.prepared, self._checksums = jax.device_put(prepared, place), prepared.checksums
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
         """Of the arrays as prepared and, where that is known, as the user had them."""
         of = lambda checksums: digest(*(x.tolist() for x in jax.device_get(checksums)))
-        prepared = {"prepared": of(list(map(checksum, self.arrays)))}
+        prepared = {"prepared": of(list(map(checksum, self.prepared.unpacked().arrays)))}
         return prepared if self._checksums is None else {"given": of(self._checksums), **prepared}
 
 
@@ -77,12 +77,14 @@ class Programs:
         with jax.default_matmul_precision(self._precision), jax.enable_x64(self._x64):
             yield
 
-    def prepare(self, shared: Sequence[Any]) -> Weights:
+    def prepare(self, shared: Sequence[Any], like: Weights | None = None) -> Weights:
+        """Programs are compiled for one layout, so later weights must be `like` the first."""
         # On a CPU, JAX would go on reading a NumPy array that its owner may change.
         own = lambda x: x.copy() if isinstance(x, np.ndarray) else x
         shared = jax.tree.map(own, shared, is_leaf=lambda x: isinstance(x, Prepared))
         with self.settings():
-            return Weights(self._stream.weights(shared), self._whole)
+            prepared = self._stream.weights(shared)
+            return Weights(prepared.packed(like.prepared.packing) if like else prepared, self._whole)
 
     @property
     def is_lost(self) -> bool:
@@ -96,7 +98,7 @@ class Programs:
     def turn(self, size: Size) -> jax.Array:
         """Starts the batch in `sections`. The result has an output record for each pulse of each seat."""
         packed = self._staging.current(size)[0]
-        self._state, records = self._turns[size](self._state, self.weights.arrays, packed)
+        self._state, records = self._turns[size](self._state, self.weights.prepared, packed)
         self._staging.swap()
         return records
 
@@ -179,7 +181,7 @@ class Programs:
                 packed = jax.ShapeDtypeStruct(
                     self._staging.current(size)[0].shape, np.uint32, sharding=self._split
                 )
-                turns[size] = start(functools.partial(self._trace_turn, size), self.weights.arrays, packed)
+                turns[size] = start(functools.partial(self._trace_turn, size), self.weights.prepared, packed)
             admissions = {n: start(self._trace_admit, self._no_admissions(n)) for n in admission_sizes}
         self._turns = {size: job.result() for size, job in turns.items()}
         self._admissions = {n: job.result() for n, job in admissions.items()}

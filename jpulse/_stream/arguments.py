@@ -12,13 +12,14 @@ import numpy as np
 
 from jpulse._lanes.arguments import Layout, is_array, split
 from jpulse._lanes.structure import size_in_bytes
+from jpulse._stream.packing import Packing, pack, unpack
 from jpulse._types import PER_LANE, SHARED, STREAMED, Pulse, array_type, role
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["arrays"],
-    meta_fields=["recipe"],
+    meta_fields=["recipe", "packing"],
     drop_fields=["checksums"],
 )
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -28,15 +29,39 @@ class Prepared:
     Attributes:
         arrays: what a step needs.
         recipe: how they were made.
+        packing: how they were then laid out for a device, if at all.
         checksums: of the weights that they were made from, until a transformation rebuilds this record.
     """
 
     arrays: tuple[jax.Array, ...]
     recipe: str
+    packing: Packing = ()
     checksums: Sequence[jax.Array] | None = None
 
     def __repr__(self) -> str:
         return f"Prepared({size_in_bytes(self):,} bytes)"
+
+    def packed(self, packing: Packing) -> "Prepared":
+        """The same weights in this layout."""
+        if packing == self.packing:
+            return self
+        arrays = self.unpacked().arrays
+        return Prepared(pack(packing, arrays) if packing else arrays, self.recipe, packing, self.checksums)
+
+    def unpacked(self) -> "Prepared":
+        """The same weights in a form that is alike on all devices."""
+        return Prepared(unpack(self.packing, self.arrays), self.recipe) if self.packing else self
+
+
+def unpacked(tree: Any) -> Any:
+    """With `Prepared.unpacked` of each one in it. Shapes may stand for their arrays."""
+
+    def one(x: Prepared) -> Prepared:
+        is_abstract = any(isinstance(array, jax.ShapeDtypeStruct) for array in x.arrays)
+        return jax.eval_shape(Prepared.unpacked, x) if is_abstract else x.unpacked()
+
+    is_prepared = lambda x: isinstance(x, Prepared)
+    return jax.tree.map(lambda x: one(x) if is_prepared(x) else x, tree, is_leaf=is_prepared)
 
 
 @dataclasses.dataclass(frozen=True)

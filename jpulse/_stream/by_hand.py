@@ -1,5 +1,6 @@
 """Makes a stream of a step written by hand."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from jpulse import _clock, _marks
 from jpulse._frames import by_pulse, counting, joined, keep
 from jpulse._lanes.structure import size_in_bytes
 from jpulse._stream import fingerprint, trees
-from jpulse._stream.arguments import Signature
+from jpulse._stream.arguments import Prepared, Signature, unpacked
 from jpulse._stream.description import Description, Row
 from jpulse._stream.engine import Contents, Engine, Named
 from jpulse._stream.progress import HORIZON, RUNNING, Progress, past_end, share
@@ -74,9 +75,13 @@ class _ByHand(Engine):
         self._signature, self._init, self._step, self._done = signature, init, step, done
         self.name, self.min_length = getattr(step, "__name__", type(step).__name__), min_length
         self._state, self._nested = jax.eval_shape(lambda: init()), trees.Nested()
-        arguments = self._state, [slot.type for slot in signature.slots], np.int32(0)
+        portable = Signature(unpacked(signature.arguments), "from_step")
+        self.ports = portable.slots
+        arguments = self._state, [slot.type for slot in self.ports], np.int32(0)
         with _marks.converting(_marks.Converting(None, self._nested)), jax.default_matmul_precision(None):
-            jaxpr, (state, out) = jax.make_jaxpr(self._call, return_shape=True)(*arguments)
+            jaxpr, (state, out) = jax.make_jaxpr(functools.partial(self._call, portable), return_shape=True)(
+                *arguments
+            )
         results, self.out_tree = jax.tree.flatten(out, is_leaf=_is_chunk)
         if not results or any(_is_chunk(x) != bool(done) for x in results):
             raise ValueError(
@@ -87,7 +92,7 @@ class _ByHand(Engine):
         self.outputs = list(map(_output, results, for_each(axis), for_each(delay)))
 
         given, returned = trees.leaf_names(self._state), trees.leaf_names(state)
-        inputs = [*(name or "nested" for name in given), *map(str, range(len(signature.slots) + 1))]
+        inputs = [*(name or "nested" for name in given), *map(str, range(len(self.ports) + 1))]
         outputs = [i for i in range(len(jaxpr.outvars)) if i >= len(returned) or returned[i]]
         self.fingerprint = fingerprint.of_trace(jaxpr, inputs, outputs)
         self.recipe = fingerprint.digest(
@@ -97,8 +102,8 @@ class _ByHand(Engine):
         self.bytes_per_pulse = max(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in ports) or 1
         self.longest_pulse = max(x.shape[x.axis] for x in ports)
 
-    def _call(self, state: Any, arrays: Sequence[Any], length: Any) -> tuple[Any, Any]:
-        return self._step(state, *self._signature.join(arrays), **({"length": length} if self._done else {}))
+    def _call(self, signature: Signature, state: Any, arrays: Sequence[Any], length: Any) -> tuple[Any, Any]:
+        return self._step(state, *signature.join(arrays), **({"length": length} if self._done else {}))
 
     def init(self) -> Contents:
         return {}, (jax.tree.map(jnp.asarray, self._init()),)
@@ -107,12 +112,14 @@ class _ByHand(Engine):
         return tuple(shared.values())
 
     def step(
-        self, state: StreamState, progress: Progress, weights: Sequence[Any], inputs: Mapping[int, jax.Array]
+        self, state: StreamState, progress: Progress, weights: Prepared, inputs: Mapping[int, jax.Array]
     ) -> tuple[Contents, list[Chunk]]:
-        arrays = {**dict(zip(self._signature.indices(SHARED), weights)), **inputs}
+        arrays = {**dict(zip(self._signature.indices(SHARED), weights.arrays)), **inputs}
 
         def one(inner: Any, chunks: Mapping[int, jax.Array], length: jax.Array) -> tuple[Any, list[Any]]:
-            inner, out = self._call(inner, [chunks.get(i, arrays[i]) for i in range(len(arrays))], length)
+            inner, out = self._call(
+                self._signature, inner, [chunks.get(i, arrays[i]) for i in range(len(arrays))], length
+            )
             return inner, jax.tree.map(jnp.asarray, self.out_tree.flatten_up_to(out))
 
         if progress.is_single:

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 
+from jpulse._stream.arguments import Prepared, Slot
 from jpulse._stream.description import Description
 from jpulse._stream.fingerprint import Fingerprint
+from jpulse._stream.packing import Packing
 from jpulse._stream.progress import Progress
 from jpulse._stream.state import StreamState
 from jpulse._types import Chunk, Output
@@ -24,7 +26,7 @@ class Engine(abc.ABC):
         source: the line of a message that says where it is defined, if that is known.
         outputs: the leaves of the result, and `out_tree` its structure.
         min_length: the least input that has a result.
-        fingerprint: of the function.
+        fingerprint: of the function, and `ports` the arguments that go with it.
         recipe: tells this engine's prepared weights from another's.
         assumptions: for each way in which data can stop the stream, the message that says so.
         bytes_per_pulse: of the largest array that a step computes.
@@ -37,6 +39,7 @@ class Engine(abc.ABC):
     out_tree: Any
     min_length: int
     fingerprint: Fingerprint
+    ports: Sequence[Slot]
     recipe: str
     assumptions: Sequence[str] = ()
     bytes_per_pulse: int
@@ -49,9 +52,13 @@ class Engine(abc.ABC):
     def prepare(self, shared: Mapping[int, jax.Array], repeats: bool) -> tuple[jax.Array, ...]:
         """What a step needs of the arrays in the shared slots. It `repeats` if it is part of every step."""
 
+    def packing(self, weights: Sequence[jax.Array]) -> Packing:
+        """The best layout of those for the default device, if they are to serve many steps."""
+        return ()
+
     @abc.abstractmethod
     def step(
-        self, state: StreamState, progress: Progress, weights: Sequence[Any], inputs: Mapping[int, jax.Array]
+        self, state: StreamState, progress: Progress, weights: Prepared, inputs: Mapping[int, jax.Array]
     ) -> tuple[Contents, list[Chunk]]:
         """Advances by `progress.pulses`. `inputs` has the array in each slot that is not shared."""
 

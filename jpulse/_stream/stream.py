@@ -14,7 +14,7 @@ from jpulse._frames import keep
 from jpulse._lanes.lanes import Lanes, require_within
 from jpulse._lanes.structure import require_fit, size_in_bytes
 from jpulse._stream import whole
-from jpulse._stream.arguments import Prepared, Signature
+from jpulse._stream.arguments import Prepared, Signature, unpacked
 from jpulse._stream.description import Description
 from jpulse._stream.engine import Engine, Named
 from jpulse._stream.fingerprint import Fingerprint, checksum, digest
@@ -39,8 +39,7 @@ class Stream:
         self.arguments, self.min_length = signature.arguments, engine.min_length
         self.outputs = engine.out_tree.unflatten(engine.outputs)
         ports: list[Any] = [
-            (x.role, array_type(x.type), x.pulse and (x.pulse.axis, x.pulse.multiple))
-            for x in signature.slots
+            (x.role, array_type(x.type), x.pulse and (x.pulse.axis, x.pulse.multiple)) for x in engine.ports
         ]
         ports += [(array_type(y), y.axis, y.delay) for y in engine.outputs]
         self.fingerprint = Fingerprint(
@@ -133,7 +132,7 @@ class Stream:
         return self.engine.describe()
 
     def graph(self, stage: str = "fuse") -> str:
-        """The compiler's graph as text, after "measure", "schedule", "hoist", "layout" or "fuse"."""
+        """The compiler's graph as text, after "measure", "schedule", "hoist", "layout", "fuse" or "chain"."""
         return self.engine.graph(stage)
 
     def error(self, cause: int, length: int | None = None) -> StreamFailed:
@@ -154,8 +153,9 @@ class Stream:
             return weights
         arrays = self._checked(weights)
         is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays.values())
-        checksums = None if is_traced else list(map(checksum, arrays.values()))
-        return Prepared(self.engine.prepare(arrays, repeats=False), self.engine.recipe, checksums)
+        checksums = None if is_traced else self._checksums(arrays)
+        prepared = Prepared(self.engine.prepare(arrays, repeats=False), self.engine.recipe, (), checksums)
+        return prepared.packed(self.engine.packing(prepared.arrays))
 
     def to_named(self, state: StreamState) -> Named:
         """A state as arrays that are named for what they hold, in no particular layout."""
@@ -173,7 +173,7 @@ class Stream:
     def advance(
         self,
         state: StreamState | None,
-        weights: Sequence[Any],
+        weights: Prepared,
         inputs: Mapping[int, Any],
         length: Any,
         pulses: Any,
@@ -211,12 +211,18 @@ class Stream:
     def _checked(self, shared: Sequence[Any]) -> dict[int, jax.Array]:
         return self.signature.checked(dict(zip(self.signature.indices(SHARED), shared)))
 
-    def _prepared(self, weights: Weights, repeats: bool = False) -> Sequence[jax.Array]:
+    def _prepared(self, weights: Weights, repeats: bool = False) -> Prepared:
         if not isinstance(weights, Prepared):
-            return self.engine.prepare(self._checked(weights), repeats)
+            return Prepared(self.engine.prepare(self._checked(weights), repeats), self.engine.recipe)
         if weights.recipe != self.engine.recipe:
             raise ValueError("These weights were prepared for another stream. Use this one's `prepare`.")
-        return weights.arrays
+        return weights
+
+    def _checksums(self, shared: Mapping[int, jax.Array]) -> list[jax.Array]:
+        """A step written by hand may take prepared weights, whose layout must not count."""
+        arguments = self.signature.join([shared.get(i) for i in range(len(self.signature.slots))])
+        given = unpacked([arguments[i] for i in self.signature.positions(SHARED)])
+        return [checksum(x) for x in jax.tree.leaves(given) if isinstance(x, jax.Array)]
 
     def _by_slot(self, others: Sequence[Any]) -> dict[int, Any]:
         return dict(zip(self.signature.indices(STREAMED, PER_LANE), others))

@@ -1,6 +1,6 @@
 """Runs a stream over a whole signal, in steps so wide that it costs what the whole-signal function does."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax import lax
 
 from jpulse import _tuning
 from jpulse._frames import counting, keep, padded, window
-from jpulse._stream.arguments import Signature
+from jpulse._stream.arguments import Prepared, Signature
 from jpulse._stream.engine import Engine
 from jpulse._stream.progress import HORIZON, TOO_SHORT, failure_of, share
 from jpulse._stream.state import StreamState
@@ -49,7 +49,7 @@ class Runner:
         needed = (-(-(y.delay + n) // y.pulse) for y, n in zip(engine.outputs, self._lengths))
         self._steps = max(1, -(-frames // signature.frames), *needed)
 
-    def __call__(self, weights: Sequence[Any], inputs: Inputs, length: Any) -> tuple[list[Any], Any]:
+    def __call__(self, weights: Prepared, inputs: Inputs, length: Any) -> tuple[list[Any], Any]:
         """The results, and the number of any cause of failure, or None if there can be none."""
         real = np.int32(min(self._frames, HORIZON)) if length is None else jnp.clip(length, 0, self._frames)
         chunks, ending = self._in_any_width(weights, inputs, real, length is not None)
@@ -62,7 +62,7 @@ class Runner:
             ]
         return chunks if length is not None else [chunk.data for chunk in chunks], cause
 
-    def _in_any_width(self, weights: Sequence[Any], inputs: Inputs, length: Any, ragged: bool) -> Any:
+    def _in_any_width(self, weights: Prepared, inputs: Inputs, length: Any, ragged: bool) -> Any:
         widest = widest_step(self._signature, self._engine)
         blocks = -(-self._steps // min(_tuning.pulses_in_block(self._engine.bytes_per_pulse), widest))
         if blocks == 1:
@@ -89,7 +89,7 @@ class Runner:
             i: change(x, pulse.axis, pulse.frames) if (pulse := pulses[i]) else x for i, x in inputs.items()
         }
 
-    def _at_once(self, weights: Sequence[Any], inputs: Inputs, length: Any) -> Any:
+    def _at_once(self, weights: Prepared, inputs: Inputs, length: Any) -> Any:
         filled = lambda x, axis, pulse: padded(x, axis, 0, self._steps * pulse - x.shape[axis])
         state, chunks = self._advance(None, weights, self._signals(inputs, filled), length, None)
         return [
@@ -97,9 +97,7 @@ class Runner:
             for (data, valid), y, frames in zip(chunks, self._engine.outputs, self._lengths)
         ], state.ending
 
-    def _in_blocks(
-        self, weights: Sequence[Any], inputs: Inputs, length: Any, blocks: int, ragged: bool
-    ) -> Any:
+    def _in_blocks(self, weights: Prepared, inputs: Inputs, length: Any, blocks: int, ragged: bool) -> Any:
         """Reads the signals and writes the results where they lie, so that nothing grows with the length."""
         width, outputs = -(-self._steps // blocks), self._engine.outputs
         like = jax.tree.leaves([weights, inputs, length])

@@ -5,6 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 
 TILE = 64  # Rows of the matrix unit's wide side: 16 for each warp.
+STRIP_BYTES = 128  # The copy engine is fastest with rows of this length.
+SHARED_MEMORY_BYTES = 228 * 1024  # Of a multiprocessor.
 # How many bfloat16 terms stand for a float32. Two keep 16 bits, where XLA's default, TF32, keeps 11.
 TERMS = {None: 2, "default": 2, "bfloat16": 2, "high": 2, "tensorfloat32": 2, "highest": 3, "float32": 3}
 

@@ -50,6 +50,7 @@ class Kernel:
         slower: from shapes alone, why the default should take the twin anyway, or None.
         writes: False if `ring` is a read-only table, which a vmap then shares without a copy.
         many_results: whether `out` is a list of arrays.
+        is_optional: the twin runs kernels of its own, so it also serves those who ask for a kernel by name.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Kernel:
     slower: Callable[..., str | None]
     writes: bool = True
     many_results: bool = False
+    is_optional: bool = False
 
     def __call__(
         self,
@@ -73,6 +75,20 @@ class Kernel:
         check_implementation(implementation)
         call = Call(self, implementation, tuple(sorted(static.items())), len(rows))
         return call.bind(jnp.asarray(ring), np.int32(0), *map(jnp.asarray, (*rows, *shared)))
+
+    def in_twin(
+        self,
+        ring: Any,
+        lanes: Any,
+        rows: Any,
+        shared: Any,
+        *,
+        implementation: Implementation,
+        **static: Hashable,
+    ) -> tuple[jax.Array, Any]:
+        """Runs the op inside another's twin, on operands that have a lane or seat axis as its own do."""
+        call = Call(self, implementation, tuple(sorted(static.items())), len(rows), 1, is_one_stream(lanes))
+        return call.bind(ring, jnp.asarray(lanes), *rows, *shared)
 
     def explain(
         self,
@@ -237,7 +253,7 @@ def _lower(ctx: Any, *operands: Any, call: Call, cuda: bool) -> Any:
     reason = call.unsupported(avals, lowering_unsupported(cuda))
     if call.implementation is None and is_partitioned(ctx):
         reason = "outside shard_map, XLA cannot split a launch among devices"
-    if reason is not None and call.implementation in ("pallas", "interpret"):
+    if reason is not None and call.implementation in ("pallas", "interpret") and not call.kernel.is_optional:
         raise NotImplementedError(
             f"{call.kernel.name} cannot run with implementation={call.implementation!r}: {reason}. "
             "With implementation=None it falls back to XLA."
@@ -253,10 +269,8 @@ def _lower(ctx: Any, *operands: Any, call: Call, cuda: bool) -> Any:
 
 def _launch(call: Call, *operands: Any) -> list[jax.Array]:
     pallas = functools.partial(call.kernel.pallas, interpret=call.implementation == "interpret")
-    if not call.kernel.writes:
-        return call.run(pallas, *operands)
-    # In a loop, XLA would fold a slice of any operand or an update by any result into the launch, and then
-    # forget that the kernel writes in place: the new ring would hold only the new slots.
+    # XLA would fold a slice of any operand, or an update by any result, into the launch. It then hands Mosaic
+    # addresses that are not aligned, and in a loop it forgets that the kernel writes in place.
     return lax.optimization_barrier(call.run(pallas, *lax.optimization_barrier(operands)))
 
 

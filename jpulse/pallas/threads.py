@@ -103,3 +103,20 @@ def cover(rows: int, columns: int, vector: int = 1) -> list[tuple[Any, Any, Any]
     warps, unit = min(WARPS, power_of_two_within(rows)), piece_size(columns) * vector
     shares = layout((warps, unit), (1, unit), vector)
     return [(r, c, shares) for r in spans(rows, warps) for c in spans(columns, unit)]
+
+
+def dense_cover(rows: int, columns: int, most: int, period: int) -> list[tuple[Any, Any, Any]]:
+    """The same with 8 columns for each lane, in pieces of about `most` elements.
+
+    `rows` is a multiple of 64. No piece crosses a multiple of `period` columns, itself a multiple of 16.
+    """
+    unit = math.gcd(columns, period, 8 * LANES)
+    warp_rows = 8 * LANES // unit
+    tiling = plgpu.Tiling(((WARPS * warp_rows, unit), (warp_rows, unit), (8,)))
+    shares = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1, **ANY_LAYOUT)
+    height = min(max(most // unit, WARPS * warp_rows), rows)
+    return [
+        (pl.ds(r, height), pl.ds(c, unit), shares)
+        for r in range(0, rows, height)
+        for c in range(0, columns, unit)
+    ]

@@ -73,6 +73,8 @@ FUNCTIONS = {
     "a gate after a filter": (lambda x: jax.nn.glu(depthwise(dense(x, 256), 3)), 1),
     "heads": (heads, 1),
     "variance": (variance, 1),
+    "relu": (lambda x: norm(jax.nn.relu(dense(x))), 1),
+    "the tail of erfc": (lambda x: norm(lax.erfc(x) * jnp.exp(jnp.maximum(x, 0) ** 2)), 1),
     "softmax": (lambda x: jnp.exp(x - x.max(1, keepdims=True)) ** 2 * x[:, :1], 1),
     "two filters in a row": (lambda x: depthwise(jnp.tanh(depthwise(x, 3, dilation=2)), 2), 2),
     "look-ahead": (lambda x: x + norm(depthwise(x * x, 5, after=2)), 1),

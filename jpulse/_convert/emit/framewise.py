@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jpulse._convert.emit.edges import latch_first
@@ -15,7 +14,6 @@ from jpulse._convert.graph.evaluation import Call, evaluate
 from jpulse._convert.graph.guard import guard, hazard
 from jpulse._convert.graph.nodes import Node, Wire
 from jpulse._convert.graph.primitives import ELEMENTWISE
-from jpulse.pallas.fused import FUSED, FUSED_WITH_HISTORY
 
 
 @step.register
@@ -109,19 +107,3 @@ def stored_time_first(x: jax.Array) -> jax.Array:
     turned = jnp.moveaxis(x, -1, 0)
     flat = lax.platform_dependent(turned.reshape(-1), cpu=lambda x: x, default=lax.optimization_barrier)
     return jnp.moveaxis(flat.reshape(turned.shape), 0, -1)
-
-
-def fused(node: Node, signals: Signals, history: Any, implementation: Any) -> tuple[Any, Arrays]:
-    """A `Fused` node's next history, if it has one, and its results as rows."""
-    op, at = node.op, signals.at
-    rows = [x.reshape(at.frames(node), -1) for x in signals.windows(node)]
-    for mask, dtype in op.masks:
-        rows.append(at.mask(mask._replace(frames=at.widened(mask.frames, mask.pulse))).astype(dtype)[:, None])
-    shared = [signals.fixed(wire).reshape(-1) for wire in node.fixed]
-    kernel, ring = (FUSED, np.float32(0)) if history is None else (FUSED_WITH_HISTORY, history)
-    return kernel(ring, rows, shared, implementation=implementation, region=op.region, frames=at.frames(node))
-
-
-@step.register
-def _pick(op: ops.Pick, node: Node, signals: Signals, state: Any) -> Any:
-    return state, [signals.values[node.inputs[0]].reshape(node.types[0].of(signals.at.frames(node)).shape)]

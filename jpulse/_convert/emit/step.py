@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from jpulse._convert.emit import attention, custom, edges, positions, recurrences, windows  # noqa: F401
 from jpulse._convert.emit.checks import first_failure
 from jpulse._convert.emit.cursor import Cursor
-from jpulse._convert.emit.framewise import fused, stored_time_first
+from jpulse._convert.emit.framewise import stored_time_first
+from jpulse._convert.emit.fusion import convolved, fused
 from jpulse._convert.emit.histories import Past
 from jpulse._convert.emit.signals import Signals, step
 from jpulse._convert.graph import ops
 from jpulse._convert.graph.evaluation import Call, evaluate
 from jpulse._convert.graph.nodes import Graph, Node, Wire
 from jpulse._frames import keep
+from jpulse._stream.packing import part
 from jpulse._stream.progress import TOO_SHORT, Progress
 from jpulse._types import Chunk
 
@@ -38,14 +40,18 @@ def emit_step(
         op = node.op
         if isinstance(op, ops.Weight):
             return state, [weights[op.number]]
+        if isinstance(op, ops.Packed):
+            return state, [part(weights[op.buffer], op.row, node.types[0].shape)]
         if isinstance(op, ops.Input | ops.Argument):
             return state, [
                 stored_time_first(inputs[op.slot]) if getattr(op, "time_first", False) else inputs[op.slot]
             ]
         if isinstance(op, ops.Fused):
-            history, results = fused(node, signals, parts.get(op.history or ""), implementation)
+            history, results = fused(node, signals, parts.get(op.history or ""), weights, implementation)
             parts.update({op.history: history} if op.history else {})
             return state, results
+        if isinstance(op, ops.FusedConvolution):
+            return state, [convolved(node, signals, implementation)]
         if isinstance(op, ops.Assume):
             state, failing = first_failure(node, signals, state)
             at.fail(failing, TOO_SHORT + 1 + causes.index(op.message))

@@ -21,10 +21,12 @@ from jpulse._convert.graph.operations import (
     Program,
     Switch,
     While,
+    Widened,
 )
 from jpulse._convert.jaxprs import Contents
 from jpulse._frames import spread
 from jpulse._jax_internals import bind
+from jpulse._types import at_least_float32
 from jpulse._varying import vary_alike
 
 # These read `jax.default_matmul_precision` where the primitives themselves do not.
@@ -63,6 +65,14 @@ def _primitive(operation: Primitive, call: Call, arrays: Sequence[Any]) -> Seque
     if operation.primitive is _marks.marked_p:
         return [params["function"](*arrays)]
     return bind(operation.primitive, params, vary_alike(arrays))
+
+
+@evaluate.register
+def _widened(operation: Widened, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+    params = dict(operation.product.params)
+    dtype = params.pop("preferred_element_type")
+    x, y = (lax.convert_element_type(array, at_least_float32(dtype)) for array in arrays)
+    return [lax.dot_general(x, y, **params).astype(dtype)]
 
 
 @evaluate.register

@@ -27,7 +27,7 @@ class Operation:
 
     def primitives(self) -> list[str]:
         """The name of each operation in it, or its own."""
-        own = [] if isinstance(self, Program | Folded) else [self.name]
+        own = [] if isinstance(self, Program | Folded | Widened) else [self.name]
         return own + [name for part in self.parts() for name in part.primitives()]
 
     def __repr__(self) -> str:
@@ -74,6 +74,17 @@ class Primitive(Operation):
         shown = lambda x: " ".join(str(Contents(x) if isinstance(x, np.ndarray) else x).split())
         settings = [f"{key}={shown(x)}" for key, x in self.params.items() if x is not None and x is not False]
         return f"{self.name}[{', '.join(settings)}]" if settings else self.name
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Widened(Operation):
+    """A matrix product whose operands are taken in float32. Its result keeps its dtype."""
+
+    product: Primitive
+    name = "widened"
+
+    def parts(self) -> Sequence[Operation]:
+        return [self.product]
 
 
 class Line(NamedTuple):

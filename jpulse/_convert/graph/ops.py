@@ -49,6 +49,15 @@ class Weight(Op):
 
 
 @dataclasses.dataclass(frozen=True)
+class Packed(Op):
+    """A weight that begins at a row of one of the arrays that `prepare` gives, `[rows, columns]`."""
+
+    buffer: int
+    row: int
+    columns: int = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
 class Constant(Op):
     """An array that the function closes over."""
 
@@ -351,11 +360,29 @@ class Fused(Op):
         region: their work, as a jaxpr of the history if any, the reads, the masks, and the fixed inputs.
         masks: with the dtype in which the region takes each.
         history: the name of the history that the region reads and shifts, if any.
+        pays: False if it is only there to be a link of a chain.
     """
 
     region: Any
     masks: tuple[tuple[Exists, Any], ...] = dataclasses.field(repr=False)
     history: str | None = None
+    pays: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Chained(Fused):
+    """The same with a chain of regions and products for its `region`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedConvolution(Op):
+    """A dense convolution with the elementwise work around it.
+
+    Its inputs are the signal that it convolves, that signal before its activation, the residuals, the
+    vectors, and the kernel.
+    """
+
+    work: Any
 
 
 @dataclasses.dataclass(frozen=True)

@@ -91,9 +91,7 @@ class Run:
         return Region(jaxpr, bool(past), len(rows) + len(masks)), places
 
     def pays(self, region: Region, places: Sequence[int]) -> bool:
-        """Whether the kernel can store the results, and XLA would need more launches or instructions."""
-        if region.passes_through or any(y.shape[1] == 1 or y.dtype == bool for y in region.results):
-            return False
+        """Whether XLA would need more launches or instructions than the kernel."""
         # XLA must store what these read, and cannot compute it on the way in.
         is_stored = lambda wire: any(
             isinstance(x.op, Attention | BandProduct | Product) for x in self._readers[wire]

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jpulse._convert.graph.nodes import Node, Type
-from jpulse._convert.graph.operations import Primitive
+from jpulse._convert.graph.operations import Derived, Operation, Primitive
 from jpulse._convert.graph.primitives import LAYOUT
+from jpulse._jax_internals import is_relu
 from jpulse.pallas.fused import region as limits
 
 OnRows = Callable[..., Sequence[jax.Array]]
@@ -35,7 +36,11 @@ def is_row(kind: Type) -> bool:
 def on_rows(node: Node) -> OnRows | None:
     """A node's operation as a function of rows, in primitives that the kernel has. None if there is none."""
     given, operation = [wire.type for wire in node.inputs], node.op.operation
-    if not isinstance(operation, Primitive) or not given or not all(map(is_row, (*given, *node.types))):
+    if not given or not all(map(is_row, (*given, *node.types))):
+        return None
+    if is_relu_call(operation):
+        return lambda row: [_relu(row)]
+    if not isinstance(operation, Primitive):
         return None
     name, params, (x, *_), (out, *_) = operation.name, operation.params, given, node.types
     width = width_of(out)
@@ -73,6 +78,16 @@ def filtered(window: jax.Array, taps: jax.Array, dilation: int, frames: int) -> 
         for tap in range(taps.shape[1] // width)
     ]
     return functools.reduce(lax.add, terms)
+
+
+def is_relu_call(operation: Operation) -> bool:
+    return isinstance(operation, Derived) and is_relu(operation.eqns[0])
+
+
+def _relu(x: jax.Array) -> jax.Array:
+    """With `jax.nn.relu`'s NaN, and its derivative of 0 at 0."""
+    zeros = lax.full_like(x, 0)
+    return lax.select(lax.le(x, zeros), zeros, x)
 
 
 def _alike(rows: Sequence[jax.Array]) -> list[jax.Array]:

@@ -13,10 +13,10 @@ from jax import lax
 
 from jpulse._convert.graph.nodes import Type, Wire
 from jpulse._convert.graph.ops import Assume
+from jpulse._convert.graph.pieces import TIME
 from jpulse._convert.graph.primitives import LAYOUT
 from jpulse._convert.refusal import Refusal, quoted
 from jpulse._convert.rules import concrete, sampling
-from jpulse._convert.rules.builder import TIME
 from jpulse._convert.rules.lowering import Lowering
 from jpulse._convert.rules.operands import Operand
 from jpulse._convert.rules.values import Value

@@ -11,11 +11,12 @@ from jpulse._convert.graph.guard import hazard
 from jpulse._convert.graph.nodes import Type, Wire
 from jpulse._convert.graph.operations import operation
 from jpulse._convert.graph.ops import Band, BandProduct, Framewise, GuardKeys, Periodic
+from jpulse._convert.graph.pieces import TIME
 from jpulse._convert.graph.primitives import ELEMENTWISE, REDUCTIONS
 from jpulse._convert.graph.windows import Frames
 from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal
-from jpulse._convert.rules.builder import TIME, replaced, shape_of
+from jpulse._convert.rules.builder import replaced, shape_of
 from jpulse._convert.rules.control import underivable
 from jpulse._convert.rules.lowering import Lowering
 from jpulse._convert.rules.memo import memoized

@@ -1,6 +1,5 @@
 """Adds nodes to a graph: the small pieces that rules put together."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +9,10 @@ import numpy as np
 from jax import lax
 
 from jpulse._convert.graph.nodes import Node, Op, Source, Type, Wire
-from jpulse._convert.graph.operations import Operation, Program, program
 from jpulse._convert.graph.ops import Apply, Constant, First, Framewise, Gate, Last, Prefix, Resize, Shift
+from jpulse._convert.graph.pieces import TIME, traced
 from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal, Site, needs_whole_signal, varies
-
-TIME = -1  # Stands for the time axis in a shape.
 
 
 class Builder:
@@ -82,7 +79,7 @@ class Builder:
         The result has `shape`, with `TIME` in it if it is a signal.
         """
         shape = tuple(map(int, shape))
-        operation = _traced(function, tuple(x.type for x in inputs), shape, static, jax.config.jax_enable_x64)
+        operation = traced(function, tuple(x.type for x in inputs), shape, static, jax.config.jax_enable_x64)
         dtype = inputs[0].type.dtype if dtype is None else dtype
         if TIME not in shape:
             return self.fixed(Apply(operation), inputs, Type(shape, dtype))
@@ -190,24 +187,6 @@ class Builder:
         else:
             raise Refusal("it reads past the end of the signal", "pad the signal first")
         return self.signal(op, inputs, wire.type, sizes)
-
-
-@functools.lru_cache(maxsize=4096)  # A model's layers repeat the same pieces.
-def _traced(
-    function: Any, operands: Sequence[Type], shape: Sequence[int], static: Any, x64: bool
-) -> Operation:
-    def at(frames: int) -> Any:
-        call = lambda *arrays: function(*arrays, tuple(frames if n == TIME else n for n in shape), *static)
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return jax.make_jaxpr(call)(*(kind.of(frames) for kind in operands))
-
-    # At sizes that no other axis has, JAX cannot take a reshape or a broadcast for one that does nothing.
-    sizes = [10_007, 10_009] if TIME in shape else [0]
-    body: Operation = program(list(map(at, sizes)), sizes)
-    just_one = [tuple(range(len(operands)))], (len(operands),)
-    while isinstance(body, Program) and ([line.operands for line in body.lines], body.results) == just_one:
-        body = body.lines[0].operation
-    return body
 
 
 def from_the_end() -> Refusal:

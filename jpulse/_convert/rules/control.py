@@ -13,9 +13,10 @@ from jpulse._convert.graph.independence import Kind, Mixes
 from jpulse._convert.graph.nodes import Wire
 from jpulse._convert.graph.operations import bodies, program
 from jpulse._convert.graph.ops import Cumulative, Gate, Scan
+from jpulse._convert.graph.pieces import TIME
 from jpulse._convert.refusal import Refusal, needs_whole_signal
 from jpulse._convert.rules import concrete, sampling
-from jpulse._convert.rules.builder import TIME, shape_of
+from jpulse._convert.rules.builder import shape_of
 from jpulse._convert.rules.framewise import each_frame
 from jpulse._convert.rules.lowering import Lowering
 from jpulse._convert.rules.values import Equation, Value

@@ -8,11 +8,12 @@ import numpy as np
 from jax import lax
 
 from jpulse._convert.graph.nodes import Wire
+from jpulse._convert.graph.pieces import TIME
 from jpulse._convert.graph.windows import Resample
 from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal, needs_whole_signal, varies
 from jpulse._convert.rules import concrete, sampling
-from jpulse._convert.rules.builder import TIME, replaced
+from jpulse._convert.rules.builder import replaced
 from jpulse._convert.rules.framewise import each_frame, each_frame_or_fixed, only_frame
 from jpulse._convert.rules.lowering import Lowering
 from jpulse._convert.rules.values import Equation, Value, constant

@@ -8,10 +8,11 @@ import numpy as np
 from jpulse._convert.graph.nodes import Type, Wire, upstream
 from jpulse._convert.graph.operations import Folded, operation
 from jpulse._convert.graph.ops import FirstFrame, Framewise, Product
+from jpulse._convert.graph.pieces import TIME
 from jpulse._convert.graph.primitives import MIXED_AXES
 from jpulse._convert.refusal import Refusal, needs_whole_signal, no_rule, varies
 from jpulse._convert.rules import sampling
-from jpulse._convert.rules.builder import TIME, replaced, shape_of
+from jpulse._convert.rules.builder import replaced, shape_of
 from jpulse._convert.rules.lowering import Lowering
 from jpulse._convert.rules.values import Equation, Value
 

@@ -4,9 +4,10 @@ import numpy as np
 
 from jpulse._convert.graph.nodes import Type, Wire
 from jpulse._convert.graph.ops import Periodic, Position
+from jpulse._convert.graph.pieces import TIME
 from jpulse._convert.jaxprs import Contents
 from jpulse._convert.rules import sampling
-from jpulse._convert.rules.builder import TIME, Builder, replaced
+from jpulse._convert.rules.builder import Builder, replaced
 from jpulse._convert.rules.staircase import Staircase, irregular, period_of, staircase
 from jpulse._convert.rules.values import Value
 

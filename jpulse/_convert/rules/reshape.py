@@ -9,9 +9,10 @@ from jax import lax
 
 from jpulse._convert.graph.nodes import Op, Wire
 from jpulse._convert.graph.ops import Framewise, Resize
+from jpulse._convert.graph.pieces import TIME
 from jpulse._convert.graph.windows import Regroup
 from jpulse._convert.refusal import Refusal, varies
-from jpulse._convert.rules.builder import TIME, replaced, shape_of
+from jpulse._convert.rules.builder import replaced, shape_of
 from jpulse._convert.rules.lowering import Lowering
 from jpulse._convert.rules.values import Equation, Value
 

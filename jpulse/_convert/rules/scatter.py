@@ -11,10 +11,11 @@ from jpulse._convert.graph.evaluation import Call, evaluate
 from jpulse._convert.graph.nodes import Wire
 from jpulse._convert.graph.operations import Operation, operation
 from jpulse._convert.graph.ops import identity
+from jpulse._convert.graph.pieces import TIME
 from jpulse._convert.graph.windows import Scatter
 from jpulse._convert.jaxprs import Contents
 from jpulse._convert.refusal import Refusal, needs_whole_signal, varies
-from jpulse._convert.rules.builder import TIME, replaced, shape_of
+from jpulse._convert.rules.builder import replaced, shape_of
 from jpulse._convert.rules.edges import from_start, join, known_starts
 from jpulse._convert.rules.framewise import each_frame, each_frame_or_fixed
 from jpulse._convert.rules.indices import TimeIndices

@@ -13,10 +13,11 @@ import numpy as np
 
 from jpulse._convert.graph.nodes import Node, Type, Wire, upstream
 from jpulse._convert.graph.ops import Attention, FirstFrame, Periodic, Position
+from jpulse._convert.graph.pieces import TIME
 from jpulse._convert.refusal import Refusal
 from jpulse._convert.rules import assumptions, sampling
 from jpulse._convert.rules.banded import Banded
-from jpulse._convert.rules.builder import TIME, replaced
+from jpulse._convert.rules.builder import replaced
 from jpulse._convert.rules.operands import Operand, arranged
 from jpulse._convert.rules.reach import Roles, assumptions_of, band_of, table_of
 from jpulse._convert.rules.values import Equation, Value

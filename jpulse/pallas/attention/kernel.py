@@ -19,10 +19,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jpulse.pallas import matrix_unit, threads
 from jpulse.pallas.attention.operands import Rows, Tables
-from jpulse.pallas.attention.panel import SWIZZLED, Panel, gather
 from jpulse.pallas.attention.tiling import Tiling
 from jpulse.pallas.matrix_sizes import TILE
 from jpulse.pallas.matrix_unit import LEFT, RIGHT, SUM
+from jpulse.pallas.panel import SWIZZLED, Panel, gather
 
 _KEYS, _VALUES = range(2)
 _KEYS_AT_ONCE = 32  # Bounds the registers that the values take.

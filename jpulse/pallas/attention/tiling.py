@@ -7,12 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from jpulse.pallas.attention.operands import Rows, Tables, Window
-from jpulse.pallas.matrix_sizes import TERMS, TILE, Terms, round_up
-
-STRIP_BYTES = 128
+from jpulse.pallas.matrix_sizes import SHARED_MEMORY_BYTES, STRIP_BYTES, TERMS, TILE, Terms, round_up
 
 _LARGEST_COPY = 256  # Rows that the copy engine takes at once.
-_SHARED_MEMORY = 228 * 1024
 _MOST_QUERIES = 64
 _WIDEST = 256
 _PANEL_BYTES = 36 * 1024  # Of keys. With as many values, two or three blocks share a multiprocessor.
@@ -131,7 +128,7 @@ class Tiling(Terms):
         if self.queries > _MOST_QUERIES:
             count = self.group * self.window.pulse
             return f"the kernel takes up to {_MOST_QUERIES} queries for each key head, not {count}"
-        if self._bytes() > _SHARED_MEMORY:
+        if self._bytes() > SHARED_MEMORY_BYTES:
             return f"a head needs {self._bytes() // 1024} KB of shared memory, with its position keys if any"
         return None
 

@@ -15,7 +15,7 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     name: getattr(lax, name)
     for name in (
-        *"abs add div erf exp logistic max min mul neg rsqrt sqrt square sub tanh".split(),
+        *"abs add div erf erfc exp logistic max min mul neg rsqrt sqrt square sub tanh".split(),
         *COMPARISONS,
     )
 }
@@ -37,11 +37,13 @@ class Region:
     def __init__(self, jaxpr: Any, has_history: bool, rows: int) -> None:
         self.jaxpr, self.has_history, self.rows = jaxpr, has_history, rows
         self.results = jaxpr.out_avals[has_history:]
+        self.shared_widths = [x.shape[1] for x in jaxpr.in_avals[has_history + rows :]]
 
     @property
-    def passes_through(self) -> bool:
-        """Whether a result is just one of the operands."""
-        return not set(self.jaxpr.outvars).isdisjoint(self.jaxpr.invars)
+    def is_storable(self) -> bool:
+        """Whether every result is a new row of numbers, as the kernel needs."""
+        is_new = set(self.jaxpr.outvars).isdisjoint(self.jaxpr.invars)
+        return is_new and all(y.shape[1] > 1 and y.dtype != bool for y in self.results)
 
     def uses(self, *names: str) -> bool:
         """Whether it has one of these primitives."""

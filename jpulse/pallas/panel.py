@@ -1,4 +1,4 @@
-"""Rows of keys or values in shared memory, and the element-wise accesses that Pallas has no spelling for.
+"""Rows of a matrix in shared memory, and the element-wise accesses that Pallas has no spelling for.
 
 The copy engine is fastest with rows of exactly 128 bytes, swizzled so that they spread over the banks.
 Pallas reaches such memory only in whole groups of eight rows, on both sides of a copy, while a ring has any
@@ -17,8 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref
 
-from jpulse.pallas.attention.tiling import STRIP_BYTES
-from jpulse.pallas.matrix_sizes import TILE, round_up
+from jpulse.pallas.matrix_sizes import STRIP_BYTES, TILE, round_up
 from jpulse.pallas.matrix_unit import LEFT, SUM
 
 SWIZZLED = (plgpu.SwizzleTransform(STRIP_BYTES),)  # type: ignore[abstract]
