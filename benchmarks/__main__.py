@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 NAMES = """
-    attention mimi nemotron convolutions kernels interfaces wide command_line seats pool
+    attention mimi nemotron convolutions kernels interfaces steps wide command_line seats pool
     tensor silero conversion soak
 """.split()
 

@@ -55,6 +55,30 @@ def seconds_per_step(step, state, *args, **options):
     return seconds_per_call(call, jax.block_until_ready, **options)
 
 
+def times_of_call(call, wait, calls=60):
+    """Seconds from a call to its result, until it returns, and for each of many in a row."""
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        result, returned = call(), time.perf_counter()
+        wait(result)
+        times.append((time.perf_counter() - start, returned - start))
+    latency, host = map(statistics.median, zip(*times[calls // 3 :]))
+    return {"latency": latency, "host": host, "queued": seconds_per_call(call, wait)}
+
+
+def times_of_step(step, state, *args):
+    """The same for a JAX step that donates its state. A caller waits for the output alone."""
+    import jax
+
+    def call():
+        nonlocal state
+        state, out = step(state, *args)
+        return out
+
+    return times_of_call(call, jax.block_until_ready)
+
+
 def through_pool(pool):
     """Opens every lane, and returns a function that writes a chunk to each, turns, and reads them all."""
     handles = [pool.open() for _ in range(pool.lanes)]

@@ -2,7 +2,7 @@
 
 Times are µs for a step, with prepared weights. State is donated, except in "plain".
 
-one stream:  `step` under jit, and plain; `run` and its gradient, beside those of the whole-signal function.
+one stream:  `step` under jit, and plain.
 lanes:       `vmap(step)`; `lanes.step` with half of the lanes seated, by default and with the XLA twins;
              a `Pool`'s turn, alone and with the writes and reads: together, and handle by handle.
 first call:  seconds for `pulsify`, and to compile a step, with no cache and the machine to itself.
@@ -25,7 +25,7 @@ import jpulse
 from benchmarks import common, untuned, workers
 from jpulse._lanes.structure import size_in_bytes
 
-FEW_LANES, RUN_STEPS, CHECKED_STEPS = 3, 64, 24
+FEW_LANES, CHECKED_STEPS = 3, 24
 TOLERANCE = 0.02
 
 
@@ -54,15 +54,16 @@ class Case:
         self.params = jax.device_put(model.params)
         self.stream = jpulse.pulsify(model.function, self.params, model.pulse)
         self.prepared = self.stream.prepare(self.params)
-        shape = (RUN_STEPS, *model.pulse.shape)
+        shape = (CHECKED_STEPS, *model.pulse.shape)
         self.chunks = np.random.default_rng(1).standard_normal(shape).astype(model.pulse.dtype)
-        self.signal = jax.device_put(np.concatenate(self.chunks))
-        self.whole = jax.jit(model.function)
-        self.want, self.errors = np.asarray(self.whole(self.params, self.signal)), []
+        self.want, self.errors = (
+            np.asarray(jax.jit(model.function)(self.params, np.concatenate(self.chunks))),
+            [],
+        )
 
     def check(self, advance):
         """`advance` takes a stream's next chunk and gives its output."""
-        got = np.concatenate([advance(chunk) for chunk in self.chunks[:CHECKED_STEPS]])
+        got = np.concatenate([advance(chunk) for chunk in self.chunks])
         self.errors.append(distance(got, self.want[: len(got)]))
 
     def stepper(self, step, init, rows=(), **options):
@@ -104,21 +105,11 @@ def first_call(name):
 def one_stream(name):
     """The same for the ways to run one stream."""
     case = Case(name)
-    model, stream, params, signal = case.model, case.stream, case.params, case.signal
+    model, stream = case.model, case.stream
     step = jax.jit(stream.step, donate_argnums=0)
     steps = {"step": case.stepper(step, stream.init), "plain": case.stepper(stream.step, stream.init)}
-    gradient = lambda f: jax.jit(
-        jax.grad(lambda params, x: jnp.square(f(params, x).astype("float32")).mean())
-    )
-    functions = {"run": stream.run, "whole": case.whole}
-    functions |= {f"{key}_gradient": gradient(function) for key, function in functions.items()}
-    flat = lambda tree: np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
-    results = {key: flat(function(params, signal)) for key, function in functions.items()}
-    case.errors += [distance(results[f"run{part}"], results[f"whole{part}"]) for part in ("", "_gradient")]
     workers.wait_for_turn()
     row = {f"{key}_us": measure() for key, measure in steps.items()}
-    for key, function in functions.items():
-        row[f"{key}_us"] = round(microseconds(functools.partial(function, params, signal)) / RUN_STEPS, 1)
     needed = (model.history + model.fresh) * model.pulse.dtype.itemsize
     row |= {"state_share": round(size_in_bytes(stream.init()) / needed, 3), "error": max(case.errors)}
     workers.report(model=name, lanes=1, **row)

@@ -1,11 +1,12 @@
 """Milliseconds for one turn of Nemotron in bfloat16, with seeded weights and inputs on the device.
 
-layers:           the conformer alone: jpulse, steps written by hand in JAX, and the weight products alone.
+layers:           the conformer alone: jpulse, compiled PyTorch, steps by hand in JAX, and the products alone.
 encoder:          from log-mel frames: jpulse and transformers.
 audio to tokens:  jpulse's whole step, when no frame emits a token and when every frame emits the most.
 
-`error` is a stream's distance from the whole-signal function, relative to its norm, in the last lane.
-For tokens it is the share of frames that emit another number of them.
+`ms` is a turn's share of many in a row, `latency_ms` the time from a call to its result, and `host_ms` until
+the call returns. `error` is a stream's distance from the whole-signal function, relative to its norm, in the
+last lane. For tokens it is the share of frames that emit another number of them.
 All programs are compiled at once; then they are timed one by one.
 """
 
@@ -25,11 +26,13 @@ from benchmarks import common, workers
 from benchmarks.nemotron_by_hand import ByHand, products_alone
 from jpulse.models import nemotron
 
+PEER = "compiled PyTorch"
 CASES = [(1, 2), (64, 2), (1024, 2), (256, 14)]  # Lanes, and frames in a chunk.
 GROUPS = [  # Each has a process of its own for each case.
     [("layers", "jpulse"), ("layers", "weight products alone")],
     [("layers", "JAX shift"), ("layers", "JAX ring")],
     [("encoder", "jpulse")],
+    [("layers", PEER)],
 ]
 DTYPE = jnp.bfloat16
 TOLERANCE = 0.1  # Rounding to bfloat16 gives a few hundredths, and a lost history about a half.
@@ -84,12 +87,26 @@ def noise(steps, lanes, pulse):
 
 
 def run(stepper, params, pieces):
-    """Milliseconds for a turn once the windows are full, and the last lane's output while they filled."""
+    """The times of a turn once the windows are full, and the last lane's output while they filled."""
     state, prepared, outputs = stepper.init(), stepper.prepare(params), []
     for piece in pieces:
         state, y = stepper.step(state, prepared, piece)
         outputs.append(np.asarray(y)[-1].astype(np.float32))
-    return 1e3 * common.seconds_per_step(stepper.step, state, prepared, pieces[-1]), np.concatenate(outputs)
+    return in_ms(common.times_of_step(stepper.step, state, prepared, pieces[-1])), np.concatenate(outputs)
+
+
+def run_peer(peer, params, pieces):
+    """The same in PyTorch."""
+    outputs = []
+    for piece in pieces:
+        peer.x.copy_(peer.tensor(piece))
+        peer.step()
+        outputs.append(peer.y[-1].float().cpu().numpy())
+    return in_ms(common.times_of_call(peer.step, peer.wait)), np.concatenate(outputs)
+
+
+def in_ms(seconds):
+    return {"ms" if key == "queued" else f"{key}_ms": 1e3 * x for key, x in seconds.items()}
 
 
 def time_case(sizes, lanes, chunk, methods):
@@ -110,6 +127,10 @@ def time_case(sizes, lanes, chunk, methods):
     }
 
     def get_ready(work, method):
+        if method == PEER:
+            from benchmarks.nemotron_compiled import Compiled
+
+            return Compiled(params, lanes, chunk)
         if method == "jpulse":
             stepper = converted(functions[work], shapes, pulses[work], lanes)
         elif method == "weight products alone":
@@ -129,17 +150,18 @@ def time_case(sizes, lanes, chunk, methods):
         report = functools.partial(workers.report, lanes=lanes, chunk=chunk, work=work)
         if work == "audio to tokens":
             for count, bias in ((0, 1e4), (config.max_symbols, -1e4)):
-                ms, tokens = run(stepper, with_blank_bias(params, bias), inputs[work][0])
+                times, tokens = run(stepper, with_blank_bias(params, bias), inputs[work][0])
                 wrong = np.mean(np.sum(tokens != config.blank, axis=1) != count)
-                report(method=f"{method}, {count} tokens a frame", ms=ms, error=float(wrong))
+                report(method=f"{method}, {count} tokens a frame", **times, error=float(wrong))
         elif method == "weight products alone":
-            report(method=method, ms=run(stepper, params, inputs[work][0])[0])
+            report(method=method, **run(stepper, params, inputs[work][0])[0])
         else:
-            ms, got = run(stepper, params, inputs[work][0])
+            times, got = (run_peer if method == PEER else run)(stepper, params, inputs[work][0])
             want = wanted[work][: len(got)]
-            report(method=method, ms=ms, error=float(np.linalg.norm(got - want) / np.linalg.norm(want)))
+            report(method=method, **times, error=float(np.linalg.norm(got - want) / np.linalg.norm(want)))
 
-    steppers, params = [get_ready(*pair) for pair in methods], draw()
+    params = draw()
+    steppers = [get_ready(*pair) for pair in methods]
     inputs = {work: noise(config.context // chunk + 2, lanes, pulses[work]) for work, _ in methods}
     wanted = {work: whole(work) for work in inputs if work != "audio to tokens"}
     workers.wait_for_turn()
@@ -152,18 +174,25 @@ def main():
     parser.add_argument("--peer-python", default=sys.executable, help="a Python with torch and transformers")
     parser.add_argument("--wait-for", type=pathlib.Path, help="start timing only once this file exists")
     parser.add_argument("--tokens", action="store_true", help="also time audio to tokens")
+    parser.add_argument(
+        "--peer-only", action="store_true", help="time the layers beside compiled PyTorch alone"
+    )
     options = parser.parse_args()
     sizes, cases = (workers.QUICK_SIZE, [(2, 14)]) if options.quick else (workers.FULL_SIZE, CASES)
     workers.share_device()
 
     start = time.perf_counter()
-    groups = [*GROUPS, *[[("audio to tokens", "jpulse")]] * options.tokens]
+    groups = [
+        *GROUPS[: None if common.installed("torch") else -1],
+        *[[("audio to tokens", "jpulse")]] * options.tokens,
+    ]
+    groups = [group for group in groups if not options.peer_only or group in (GROUPS[0], GROUPS[-1])]
     team = [
         workers.Worker("benchmarks.nemotron", "time_case", sizes=sizes, lanes=n, chunk=t, methods=methods)
         for n, t in cases
         for methods in groups
     ]
-    if workers.has_transformers(options.peer_python):
+    if not options.peer_only and workers.has_transformers(options.peer_python):
         peer = "benchmarks.nemotron_peer"
         team.append(workers.Worker(peer, "time_turns", options.peer_python, sizes=sizes, cases=cases))
     jax.devices()  # `common.save` needs the backend, and starting it later would disturb a timing.
@@ -177,7 +206,9 @@ def main():
         for row in worker.rows():
             workers.show(row)
             rows.append(row)
-            common.save(options.out, "nemotron", rows, dtype="bfloat16", **sizes)
+            is_layers = row["work"] == "layers"
+            alike = [x for x in rows if (x["work"] == "layers") == is_layers]
+            common.save(options.out, "nemotron" + "_layers" * is_layers, alike, dtype="bfloat16", **sizes)
     if any(worker.failed for worker in team) or not all(row.get("error", 0) < TOLERANCE for row in rows):
         sys.exit(f"a method failed, or has an error above {TOLERANCE}")
 

@@ -106,7 +106,7 @@ READERS = [
     ("attention", attention),
     ("mimi", mimi),
     ("nemotron", functools.partial(nemotron, "encoder")),
-    ("nemotron", functools.partial(nemotron, "layers")),
+    ("nemotron_layers", functools.partial(nemotron, "layers")),
     ("convolutions_gpu", functools.partial(convolutions, "GPU")),
     ("convolutions_cpu", functools.partial(convolutions, "CPU")),
     ("kernels", functools.partial(kernels, ("RingGemm",))),

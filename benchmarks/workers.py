@@ -3,12 +3,17 @@
 Threads would not do: tracing holds Python's lock, and XLA's autotuner stalls when they share a device.
 """
 
+import atexit
+import functools
 import importlib
 import itertools
 import json
 import os
+import pathlib
+import shutil
 import subprocess
 import sys
+import tempfile
 
 FULL_SIZE = {"layers": 24, "width": 1024}
 QUICK_SIZE = {"layers": 2, "width": 64}
@@ -16,12 +21,13 @@ _MARK = "worker says: "
 
 
 class Worker:
-    """`function(**arguments)` of a module, in a new process."""
+    """`function(**arguments)` of a module, in a new process. It imports jpulse from `library`, if given."""
 
-    def __init__(self, module, function, python=sys.executable, **arguments):
+    def __init__(self, module, function, python=sys.executable, library=None, **arguments):
         self.name = f"{module}.{function}({arguments})"
         self.process = subprocess.Popen(
-            [python, "-m", __name__, module, function, json.dumps(arguments)],
+            [python, *["-P"] * bool(library), "-m", __name__, module, function, json.dumps(arguments)],
+            env=os.environ | ({"PYTHONPATH": _with_library(library)} if library else {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -46,6 +52,16 @@ class Worker:
     @property
     def failed(self):
         return bool(self.process.poll())
+
+
+@functools.cache
+def _with_library(checkout):
+    """A path on which these benchmarks lie beside another checkout's jpulse."""
+    folder = pathlib.Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    for package in (pathlib.Path(checkout, "jpulse"), pathlib.Path(__file__).parent):
+        (folder / package.name).symlink_to(package.resolve(strict=True))
+    return str(folder)
 
 
 def in_turn(module, jobs):
