@@ -12,6 +12,7 @@ from jpulse._cli import codec
 from jpulse.models import mimi
 
 
+@pytest.mark.slow
 def test_writes_the_whole_signal_result(jpulse, tmp_path, monkeypatch):
     monkeypatch.setattr(codec, "_COMPARED_SAMPLES", 2 * mimi.FRAME)
     signal = speech(SHORT + 2 * mimi.FRAME)

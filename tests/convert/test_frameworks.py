@@ -16,6 +16,7 @@ def check(fn, *args):
     assert_streams(fn, *args, pulses=(1,), lengths=(13,))
 
 
+@pytest.mark.slow
 def test_linen():
     class Model(linen.Module):
         @linen.compact
@@ -40,6 +41,7 @@ def test_nnx():
     check(lambda state, x: nnx.merge(graph, state)(x), state, jpulse.Pulse((1, 2, 3), axis=1))
 
 
+@pytest.mark.slow
 def test_equinox():
     class Model(eqx.Module):
         layers: list

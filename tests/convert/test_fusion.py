@@ -89,6 +89,7 @@ def launches(stream, pulse):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.slow
 def test_the_twin_keeps_every_promise(name):
     (function, count), pulse = FUNCTIONS[name], Pulse((3, 256))
     assert launches(jpulse.pulsify(function, pulse), pulse) == count

@@ -7,6 +7,7 @@ from fractions import Fraction
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from convert import kinds
 from convert.streams import conv, pad, signal, streamed, weights, whole
 from hypothesis import given, seed, settings
@@ -186,6 +187,7 @@ def least_pulse(graph, rate=Fraction(1)):
     st.integers(0, 60),
     st.lists(st.none() | st.integers(0, 9), max_size=3).map(lambda turns: [*turns, 4]),
 )
+@pytest.mark.slow
 def test_random_graph_equals_the_whole_signal(graph, times, length_kind, extra, turns):
     fn, pulse = functools.partial(apply, graph), jpulse.Pulse((times * least_pulse(graph), 2))
     stream = jpulse.pulsify(fn, pulse)

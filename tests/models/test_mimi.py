@@ -37,6 +37,7 @@ def test_equals_transformers(params, samples):
     assert np.mean(mimi.encode(params, speech(samples), codes.shape[1]) == np.int32(codes)) > 0.9
 
 
+@pytest.mark.slow
 def test_a_stream_equals_the_whole_signal(params):
     def codec(params, audio):
         latents = mimi.latents(params, audio)

@@ -46,6 +46,7 @@ async def client(port, number, others_are_done):
     np.testing.assert_allclose(got, limited(x), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_200_clients_of_whom_some_stall_vanish_or_send_the_wrong_dtype():
     """By last digit: 0 stops reading, 1 and 2 send other dtypes, 3 stops writing, and 4 vanishes."""
 
