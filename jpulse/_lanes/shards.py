@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -38,13 +39,15 @@ class Shards:
         names = self.mesh.axis_names
         if AxisType.Explicit in self.mesh.axis_types:
             split, whole = jax.reshard(split, self.sharding()), jax.reshard(whole, self.sharding(split=False))
-        return jax.shard_map(
+        results = jax.shard_map(
             lambda split, whole: function(lax.axis_index(names), split, whole),
             mesh=self.mesh,
             in_specs=(P(names), P()),
             out_specs=P(names) if joined else P(),
             check_vma=False,  # A step written for one stream knows nothing of mesh axes.
         )(split, whole)
+        # In jax 0.11.2, an empty array that comes out of `shard_map` crashes XLA's partitioner.
+        return jax.tree.map(lambda y: y if y.size else jnp.zeros_like(y), results)
 
     def from_block(self, rows: Any, block: jax.Array) -> jax.Array:
         """Inside `run`: row `i` as device `block[i]` has it."""

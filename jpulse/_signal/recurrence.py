@@ -24,7 +24,8 @@ def linear_recurrence(a: ArrayLike, b: ArrayLike, *, axis: int = 0, initial: Arr
     >>> linear_recurrence(0.5, jnp.ones(3)).tolist()
     [1.0, 1.5, 1.75]
     """
-    dtype = jnp.result_type(a, b, initial)
+    with jax.numpy_dtype_promotion("standard"):  # JAX releases differ on whether real meets complex.
+        dtype = jnp.result_type(a, b, initial)
     a, b = jnp.broadcast_arrays(jnp.asarray(a, dtype), jnp.asarray(b, dtype))
     axis = checks.axis_of("linear_recurrence", axis, b)
     initial = jnp.broadcast_to(jnp.asarray(initial, dtype), b.shape[:axis] + b.shape[axis + 1 :])

@@ -60,7 +60,8 @@ def normalised_overlap_add(x):
 
 def istft(x):
     spectrum = jax.scipy.signal.stft(x, nperseg=8, noverlap=6)[2]
-    return jax.scipy.signal.istft(spectrum * jnp.tanh(jnp.abs(spectrum)), nperseg=8, noverlap=6)[1]
+    gain = jnp.tanh(jnp.abs(spectrum)).astype(spectrum.dtype)
+    return jax.scipy.signal.istft(spectrum * gain, nperseg=8, noverlap=6)[1]
 
 
 def cropped_istft(x):

@@ -100,3 +100,11 @@ def test_two_processes():
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0], outputs
     assert all("agrees on 4 devices" in output for output in outputs)
+
+
+def test_a_state_with_an_empty_array_on_a_mesh():
+    init, step = lambda: (np.zeros((0, 3), "f"), np.ones(2, "f")), lambda state, x: ((state[0], x), state[1])
+    lanes = jpulse.Lanes(init, step, 4, mesh=jax.sharding.Mesh(np.array(jax.devices("cpu")), "lanes"))
+    turn = jax.jit(lanes.step, donate_argnums=0)
+    state, y = turn(lanes.init(), np.zeros((4, 2), "f"), seats=np.arange(4, dtype=np.int32))
+    assert state[0].shape == (4, 0, 3) and y.tolist() == [[1, 1]] * 4
