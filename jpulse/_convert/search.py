@@ -1,9 +1,11 @@
 """Chooses the lengths to trace at, until one graph explains them all and nothing is left in doubt."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -274,8 +276,13 @@ class Search:
             return False
         if not any(self.domain.output_lengths(length)):
             return True
-        marks = (landmarks.landmarks(x.jaxpr) for x in (trace, self.evidence.base, self.evidence.long))
-        return not self._special_case(trace) and landmarks.agree(*marks)
+        return not self._special_case(trace) and landmarks.agree(
+            landmarks.landmarks(trace.jaxpr), *self._landmarks
+        )
+
+    @functools.cached_property
+    def _landmarks(self) -> list[dict[Any, list[np.ndarray]]]:
+        return [landmarks.landmarks(trace.jaxpr) for trace in (self.evidence.base, self.evidence.long)]
 
     def _special_case(self, trace: Trace) -> Site | None:
         has_empty = any(length(trace.length) <= 0 for length in self.domain.lengths)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jpulse._convert.graph.nodes import Graph, Node, Read, Timing, Wire
+from jpulse._convert.graph.nodes import Graph, Node, Wire
 from jpulse._convert.graph.ops import Chained, Fused, Packed, Pick, Product
-from jpulse._convert.passes.fuse import picked
+from jpulse._convert.passes.fuse import fused_node, picked
 from jpulse._convert.passes.rows import is_row, width_of
 from jpulse._convert.passes.runs import find_runs
 from jpulse.pallas.chain.links import Chain, Linear, Link
@@ -19,9 +19,9 @@ def join_chains(graph: Graph) -> Graph:
     new: dict[Wire, Wire] = {}
     fitting = {node for node in graph.nodes if isinstance(node.op, Fused | Pick) or is_link(node)}
     for nodes in find_runs(graph.nodes, fitting, _MOST_NODES):
-        if not any(isinstance(node.op, Fused | Product) for node in fitting.intersection(nodes)):
-            for node in nodes:
-                new.update(zip(node.wires, node.but(inputs=tuple(new[x] for x in node.inputs)).wires))
+        if nodes[0] not in fitting:
+            (node,) = nodes
+            new.update(zip(node.wires, node.but(inputs=tuple(new[x] for x in node.inputs)).wires))
             continue
         outputs = [x for node in nodes for x in node.wires if not set(nodes).issuperset(readers[x])]
         chained = _chained(nodes, outputs, new)
@@ -63,12 +63,8 @@ def _chained(nodes: Sequence[Node], outputs: Sequence[Wire], new: Mapping[Wire, 
 
     chain = Chain(len(rows) + len(masks), tuple(links), tuple(values[wire] for wire in outputs))
     history = next((x.op.history for x in nodes if isinstance(x.op, Fused) and x.op.history), None)
-    inputs, first = tuple(new[wire] for wire in (*(wire for wire, _ in rows), *shared)), nodes[0]
-    timing = Timing(reads=tuple(Read(place, start, first.pulse) for place, (_, start) in enumerate(rows)))
     types = tuple(wire.type for wire in outputs)
-    return Node(
-        Chained(chain, tuple(masks), history), inputs, types, {}, first.site, first.pulse, timing=timing
-    )
+    return fused_node(Chained(chain, tuple(masks), history), nodes[0], rows, shared, types, new)
 
 
 def _linear(product: Node) -> Linear:

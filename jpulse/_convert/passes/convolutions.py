@@ -44,19 +44,12 @@ def _suits_kernel(node: Node) -> bool:
     if not isinstance(op := node.op, Convolution1D) or not is_plain(node) or len(node.timing.reads) > 1:
         return False
     (x, kernel), (read,), stride = node.inputs, node.timing.reads, op.stride
-    steps, inputs, up, outputs = kernel.type.shape
+    steps, _, up, _ = kernel.type.shape
     if op.groups > 1 or x.type.shape[0] > 1 or x.node.generated or x.type.dtype != node.types[0].dtype:
         return False
     if steps % stride or (stride > 1 and (op.dilation > 1 or up > 1)):
         return False
-    sizes = (
-        x.node.pulse // stride,
-        steps // stride,
-        op.dilation if up == 1 else 1,
-        stride * inputs,
-        up * outputs,
-    )
-    tiling = Tiling(1, *sizes, x.type.dtype, up)
+    tiling = Tiling.of(1, x.node.pulse, kernel.type.shape, _taps(op), x.type.dtype)
     starts_with_first_phase = (
         read.start * up + op.before + node.timing.delay * stride == op.size - 1 - (steps - 1) * up
     )
@@ -65,6 +58,10 @@ def _suits_kernel(node: Node) -> bool:
         and (up == 1 or starts_with_first_phase)
         and tiling.unsupported() is None
     )
+
+
+def _taps(op: Convolution1D) -> Taps:
+    return Taps(op.stride, op.dilation if op.up == 1 else 1, precision=op.precision)
 
 
 def _tail(convolution: Node, readers: Mapping[Wire, list[Node]], taken: Collection[Node]) -> list[Node]:
@@ -112,8 +109,7 @@ def _fused(tail: Sequence[Node], head: tuple[Wire, Sequence[Node]], new: Mapping
         x for node in after for x in _operands(node) if x[0].node not in tail and _constant(x[0]) is None
     ]
     operands = sorted(dict.fromkeys(outside), key=lambda x: not x[0].node.is_signal)
-    taps = Taps(op.stride, op.dilation if op.up == 1 else 1, precision=op.precision)
-    work = Work(taps, _formula(before, [root]), _formula(after, [Wire(convolution), *operands]))
+    work = Work(_taps(op), _formula(before, [root]), _formula(after, [Wire(convolution), *operands]))
     reads = [convolution.timing.reads[0], Read(1, -root.node.timing.delay, root.node.pulse)]
     reads += [
         Read(2 + i, start, last.pulse) for i, (wire, start) in enumerate(operands) if wire.node.is_signal

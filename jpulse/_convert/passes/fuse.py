@@ -4,11 +4,11 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jpulse._convert.graph.nodes import Graph, History, Node, Read, Source, Timing, Wire
+from jpulse._convert.graph.nodes import Graph, History, Node, Read, Source, Timing, Type, Wire
 from jpulse._convert.graph.ops import Framewise, Fused, Pick
 from jpulse._convert.graph.timing import back, delay_of, lead
 from jpulse._convert.graph.windows import Convolution1D
-from jpulse._convert.passes.regions import Run
+from jpulse._convert.passes.regions import Run, Window
 from jpulse._convert.passes.rows import is_row, on_rows, width_of
 from jpulse._convert.passes.runs import find_runs
 from jpulse.pallas.fused import region as limits
@@ -70,12 +70,24 @@ def picked(wire: Wire, result: Wire, history: History | None) -> Wire:
 def _fused(
     run: Run, region: limits.Region, places: Sequence[int], pays: bool, new: Mapping[Wire, Wire]
 ) -> Node:
-    first, source = run.nodes[0], run.filter and run.filter.inputs[0]
+    source = run.filter and run.filter.inputs[0]
     op = Fused(region, tuple(run.masks), source.node.histories[source.output].name if source else None, pays)
-    inputs = tuple(new[wire] for wire in (*(wire for wire, _ in run.rows), *run.shared))
     types = {place: wire.type for wire, place in zip(run.outputs, places)}
-    reads = tuple(Read(place, start, first.pulse) for place, (_, start) in enumerate(run.rows))
-    return Node(op, inputs, tuple(types.values()), {}, first.site, first.pulse, timing=Timing(reads=reads))
+    return fused_node(op, run.nodes[0], run.rows, run.shared, tuple(types.values()), new)
+
+
+def fused_node(
+    op: Fused,
+    first: Node,
+    rows: Sequence[Window],
+    shared: Sequence[Wire],
+    types: tuple[Type, ...],
+    new: Mapping[Wire, Wire],
+) -> Node:
+    """The node that stands for a run from `first` on, with the `new` wires for what that reads."""
+    inputs = tuple(new[wire] for wire in (*(wire for wire, _ in rows), *shared))
+    reads = tuple(Read(place, start, first.pulse) for place, (_, start) in enumerate(rows))
+    return Node(op, inputs, types, {}, first.site, first.pulse, timing=Timing(reads=reads))
 
 
 def is_plain(node: Node) -> bool:

@@ -44,9 +44,8 @@ def twin(
 
 
 def _tiling(rows: Any, shared: Any, work: Work) -> Tiling:
-    (seats, frames, channels), (steps, _, up, outputs), taps = rows[1].shape, shared[0].shape, work.taps
-    sizes = frames // taps.stride, steps // taps.stride, taps.dilation, taps.stride * channels, up * outputs
-    return Tiling(seats, *sizes, rows[1].dtype, up)
+    seats, frames, _ = rows[1].shape
+    return Tiling.of(seats, frames, shared[0].shape, work.taps, rows[1].dtype)
 
 
 def pallas(

@@ -1,9 +1,11 @@
 """How the blocks of the convolution kernel share its work, and whether they can."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from jpulse import _tuning
+from jpulse.pallas.convolution.products import Taps
 from jpulse.pallas.matrix_sizes import SHARED_MEMORY_BYTES, TILE
 
 PADDING = 8  # After each row in shared memory, so that rows start in different banks.
@@ -33,6 +35,14 @@ class Tiling:
     outputs: int
     dtype: Any
     up: int
+
+    @classmethod
+    def of(cls, seats: int, frames: int, kernel: Sequence[int], taps: Taps, dtype: Any) -> "Tiling":
+        """For chunks of so many frames, and a kernel of the shape `[steps, in, up, out]`."""
+        (steps, inputs, up, outputs), stride = kernel, taps.stride
+        return cls(
+            seats, frames // stride, steps // stride, taps.dilation, stride * inputs, up * outputs, dtype, up
+        )
 
     @property
     def past(self) -> int:
